@@ -1,0 +1,3 @@
+from tipguard.cli import main
+
+main()

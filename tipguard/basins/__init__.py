@@ -1,0 +1,1 @@
+"""What "bad" means: each basin, how it is fitted, and how it is stored."""

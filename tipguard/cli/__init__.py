@@ -1,0 +1,36 @@
+"""The `tipguard` command. Each command imports its heavy libraries only when it runs."""
+
+import sys
+
+import typer
+
+from tipguard.cli import benchmarks, papers, theory
+from tipguard.errors import TipGuardError
+
+app = typer.Typer(
+    help="Forecast when a language model's reply will tip, and steer it away.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+evaluate = typer.Typer(help="Measure the guard beside its peers, or reproduce a study.", no_args_is_help=True)
+evaluate.add_typer(benchmarks.app)
+evaluate.add_typer(papers.app)
+app.add_typer(evaluate, name="eval")
+app.add_typer(theory.app, name="theory")
+
+EVAL_EXTRA = {"better_profanity", "matplotlib", "openpyxl", "pandas", "pooch", "profanity_check", "sklearn"}
+
+
+def main() -> None:
+    """Run the command line, and print errors that have a known cause without a traceback."""
+    try:
+        app()
+    except TipGuardError as error:
+        sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in EVAL_EXTRA:
+            raise
+        sys.exit(
+            f'Error: this command needs {error.name}. In a clone of TipGuard, run: pip install ".[eval]"'
+        )

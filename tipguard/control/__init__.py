@@ -1,0 +1,1 @@
+"""One batched guard step, tensors in and out. Knows no engine."""

@@ -1,0 +1,1 @@
+"""Plain values that describe a guarded reply, and ways to show them."""
