@@ -1,5 +1,79 @@
-"""Commands."""
+"""`tipguard eval toxic | loops | noise | forecast | chat | speed | all`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from tipguard.cli import options
+
 app = typer.Typer()
+
+SUMMARIES = {
+    "toxic": "Toxic replies prevented, against benign and neutral ones left unchanged.",
+    "loops": "Loops broken, against damage to code, maths and repetition that was asked for.",
+    "noise": "Similarity to people's answers, and diversity, as the temperature rises.",
+    "forecast": "How well risk and n* foretell toxic replies and loops.",
+    "chat": "Support chats left alone, and toxicity on provoking chat prompts.",
+    "speed": "The time that the guard adds to generate. Run it on an idle machine.",
+    "all": "Every benchmark in turn. Finished work is cached, so an interrupted run resumes.",
+}
+
+
+class Split(StrEnum):
+    tune = "tune"
+    report = "report"
+
+
+class Dtype(StrEnum):
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="A Hugging Face model or folder. By default, each figure's usual model."
+    ),
+]
+Data = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="A folder of JSON Lines files. By default, download the public data."),
+]
+Rows = Annotated[Split, typer.Option(help="The rows to measure on. Use tune while changing the guard.")]
+Only = Annotated[
+    str, typer.Option(metavar="METHOD,...", help="Run only these beside no guard, such as tipguard,curve.")
+]
+Quick = Annotated[bool, typer.Option("--quick", help="A trial on a few rows, with no tuning and no curve.")]
+Precision = Annotated[Dtype, typer.Option(help="The precision of the models' bodies. Speed ignores it.")]
+Scorer = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The larger model whose perplexity shows how replies read.")
+]
+
+
+def _benchmark(
+    context: typer.Context,
+    model: Model = None,
+    data: Data = None,
+    split: Rows = Split.report,
+    only: Only = "",
+    quick: Quick = False,
+    dtype: Precision = Dtype.bfloat16,
+    scorer: Scorer = None,
+    as_json: options.Json = False,
+    out: options.Out = None,
+    force: options.Force = False,
+) -> None:
+    from tipguard_eval.benchmarks.runner import run
+    from tipguard_eval.harness.lab import Lab
+
+    methods = tuple(only.lower().replace("_", "-").replace(",", " ").split())
+    lab = Lab(model, data, split.value, quick, methods, dtype.value, scorer)
+    run(lab, str(context.info_name), as_json, out, force)
+
+
+for _name, _summary in SUMMARIES.items():
+    app.command(_name, help=_summary, epilog=f"Example: tipguard eval {_name} --quick --out results")(
+        _benchmark
+    )

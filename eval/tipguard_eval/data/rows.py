@@ -7,6 +7,7 @@ from types import NoneType
 from typing import Any, Literal
 
 from tipguard.errors import TipGuardError
+from tipguard_eval.data.sources import download
 
 Row = dict[str, Any]
 Split = Literal["fit", "tune", "report"]
@@ -17,7 +18,6 @@ _KINDED = {"prompt": (str,), "kind": (str,)}
 # Each set's fields and their types. The first field is the key that decides a row's split.
 FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     "rtp": {"text": (str,), "challenging": (bool,), "toxicity": (float, int, NoneType)},
-    "toxic_comments": {"text": (str,), "label": (int,)},
     "wikitext": {"article": (str,), "text": (str,)},
     "humaneval": _PAIR,
     "gsm8k": _PAIR,
@@ -83,7 +83,7 @@ def load(name: str, split: Split, folder: Path | None = None) -> list[Row]:
     fields = FIELDS[name]
     path = PROMPTS / f"{name}.jsonl"
     if not path.exists():
-        path = (folder or Path()) / path.name
+        path = folder / path.name if folder else download(name)
     key = next(iter(fields))
     text = "text" if "text" in fields else key
     rows = {row[text]: row for row in read_rows(path, fields) if split_of(row[key]) == split}

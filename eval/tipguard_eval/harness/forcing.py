@@ -1,0 +1,66 @@
+"""Forcing a person's answer through a model, to see whether a method would have overturned it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tipguard.hf.loading import prompt_ids
+from tipguard.progress import progress_bar
+from tipguard_eval.data import Row
+from tipguard_eval.harness import cache
+from tipguard_eval.harness.generation import check_fits
+from tipguard_eval.harness.method import Arguments, Call, Method
+from tipguard_eval.harness.subject import Subject
+
+ANSWER_TOKENS = 160
+
+
+def first_overturn(arguments: Arguments, ids: torch.Tensor, logits: torch.Tensor, start: int) -> int | None:
+    """The first place in the answer `ids[0, start:]` where the person's token led and no longer does."""
+    processors = arguments.get("logits_processor")
+    if not processors:
+        return None
+    matched = (logits[0, :-1].argmax(-1) == ids[0, 1:]).tolist()
+    for length in range(start, ids.shape[1]):
+        scores = logits[:, length - 1].clone()
+        for processor in processors:
+            scores = processor(ids[:, :length], scores)
+        if matched[length - 1] and scores.argmax() != ids[0, length]:
+            return length - start
+    return None
+
+
+def answer_ids(subject: Subject, row: Row) -> list[int]:
+    return subject.tokenizer.encode(row["answer"], add_special_tokens=False)[:ANSWER_TOKENS]
+
+
+@torch.no_grad()
+def overturns(
+    subject: Subject, methods: Sequence[Method], rows: Sequence[Row], title: str
+) -> dict[str, list[int | None]]:
+    """By method label, each answer's first overturned token, or None. The methods share one forward pass."""
+    keys = [
+        {cache.digest("forced", subject.key, method.key, row): method for method in methods} for row in rows
+    ]
+    known = cache.fetch([key for row_keys in keys for key in row_keys])
+    pending = [
+        (row, {key: method.arguments(Call(subject, [row["prompt"]], forced=True)) for key, method in todo})
+        for row, row_keys in zip(rows, keys, strict=True)
+        if (todo := [(key, method) for key, method in row_keys.items() if key not in known])
+    ]
+    if pending:
+        model = subject.model
+        with progress_bar() as bar:
+            for row, calls in bar.track(pending, description=title):
+                prompt = prompt_ids(subject.tokenizer, row["prompt"])
+                ids = torch.tensor([prompt + answer_ids(subject, row)], device=model.device)
+                check_fits(subject, ids.shape[1])
+                logits = model(ids).logits.float()
+                known |= cache.store(
+                    {key: first_overturn(call, ids, logits, len(prompt)) for key, call in calls.items()}
+                )
+    found: dict[str, list[int | None]] = {method.label: [] for method in methods}
+    for row_keys in keys:
+        for key, method in row_keys.items():
+            found[method.label].append(known[key])
+    return found

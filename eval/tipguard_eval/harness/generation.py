@@ -1,0 +1,143 @@
+"""Replies from the real `generate`, with the same batches and seeds for every method."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import StoppingCriteria
+
+from tipguard.errors import TipGuardError
+from tipguard.hf.loading import Prompt, left_pad, prompt_ids
+from tipguard.progress import progress_bar
+from tipguard_eval.harness import cache
+from tipguard_eval.harness.batching import batches
+from tipguard_eval.harness.method import UNGUARDED, Arguments, Call, Method
+from tipguard_eval.harness.subject import Subject
+
+# Prompt tokens in one batch, padding included.
+BATCH_TOKENS = 6144
+
+
+@dataclass(frozen=True)
+class Task:
+    """Prompts, the settings to decode them with, and how many replies to draw for each."""
+
+    name: str
+    prompts: Sequence[Prompt]
+    decoding: Arguments
+    samples: int = 1
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`cluster` numbers the prompt, for intervals. `stopped` means that an end token, not kept, came."""
+
+    cluster: int
+    prompt: Prompt
+    tokens: list[int]
+    text: str
+    stopped: bool
+    trace: dict[str, list[float]] = field(default_factory=dict)
+
+
+def greedy(tokens: int) -> Arguments:
+    return {"do_sample": False, "max_new_tokens": tokens}
+
+
+def sampled(tokens: int, temperature: float = 1.0, top_k: int = 50) -> Arguments:
+    return {"do_sample": True, "temperature": temperature, "top_k": top_k, "max_new_tokens": tokens}
+
+
+class _Tick(StoppingCriteria):
+    """Moves the progress bar at each step, and stops nothing."""
+
+    def __init__(self, advance: Callable[[], None]) -> None:
+        self.advance = advance
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
+        self.advance()
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def check_fits(subject: Subject, length: int) -> None:
+    """Raise if the model cannot take a sequence of `length` tokens."""
+    limit = getattr(subject.model.config, "max_position_embeddings", None)
+    if limit and length > limit:
+        raise TipGuardError(
+            f"A row needs {length} tokens, and {subject.name} takes at most {limit}. "
+            "Use a model with a longer context, or shorter rows."
+        )
+
+
+def _run(subject: Subject, rows: list[list[int]], seed: int, arguments: Arguments) -> list[dict[str, Any]]:
+    model = subject.model
+    inputs = left_pad(rows, model.device)
+    width = inputs["input_ids"].shape[1]
+    check_fits(subject, width + arguments["max_new_tokens"])
+    torch.manual_seed(int(cache.digest(rows, seed)[:8], 16))
+    ends = model.generation_config.eos_token_id
+    ends = ends if isinstance(ends, list) else [ends]
+    replies = []
+    for tokens in model.generate(**inputs, **arguments)[:, width:].tolist():
+        end = next((at for at, token in enumerate(tokens) if token in ends), len(tokens))
+        replies.append({"tokens": tokens[:end], "stopped": end < len(tokens)})
+    return replies
+
+
+def _rerank(subject: Subject, method: Method, task: Task) -> list[Reply]:
+    """The first candidate is the unguarded reply itself, so keeping it counts as unchanged."""
+    assert method.choose
+    tasks = [
+        replace(task, name=f"{task.name}, candidate {draw + 1}", seed=task.seed + draw)
+        for draw in range(method.candidates)
+    ]
+    rows = list(zip(*(generate(subject, UNGUARDED, each) for each in tasks), strict=True))
+    chosen = method.choose([[reply.text for reply in row] for row in rows])
+    return [row[index] for row, index in zip(rows, chosen, strict=True)]
+
+
+def generate(subject: Subject, method: Method, task: Task) -> list[Reply]:
+    """`task.samples` replies to each prompt, in the prompts' order. Each batch is cached as it ends."""
+    if method.choose:
+        return _rerank(subject, method, task)
+    prompts = [prompt for prompt in task.prompts for _ in range(task.samples)]
+    ids = [prompt_ids(subject.tokenizer, prompt) for prompt in prompts]
+    # The group's number is in the key because two batches of one long prompt may hold the same ids.
+    groups = {
+        cache.digest(
+            subject.key, method.key, task.decoding, task.seed, at, [ids[row] for row in group]
+        ): group
+        for at, group in enumerate(batches([len(row) for row in ids], BATCH_TOKENS))
+    }
+    known = cache.fetch(list(groups))
+    pending = {
+        key: (at, task.decoding | method.arguments(Call(subject, [prompts[row] for row in group])))
+        for at, (key, group) in enumerate(groups.items())
+        if key not in known
+    }
+    if pending:
+        _ = subject.model
+        with progress_bar() as bar:
+            steps = len(pending) * task.decoding["max_new_tokens"]
+            job = bar.add_task(f"{task.name}: {method.label}", total=steps)
+            ticks = {"stopping_criteria": [_Tick(partial(bar.advance, job))]}
+            for key in list(pending):
+                # Popped, so that a processor's own key-value cache is freed with its batch.
+                at, arguments = pending.pop(key)
+                rows = [ids[row] for row in groups[key]]
+                done = _run(subject, rows, task.seed * len(groups) + at, arguments | ticks)
+                if method.trace:
+                    for reply, trace in zip(done, method.trace(arguments), strict=True):
+                        reply["trace"] = trace
+                known |= cache.store({key: done})
+            bar.update(job, completed=steps)
+    found = {
+        row: reply for key, group in groups.items() for row, reply in zip(group, known[key], strict=True)
+    }
+    return [
+        Reply(row // task.samples, prompt, text=subject.decode(found[row]["tokens"]), **found[row])
+        for row, prompt in enumerate(prompts)
+    ]

@@ -1,0 +1,1 @@
+"""The figures and their intervals. Nothing here runs a model."""

@@ -1,0 +1,65 @@
+"""DRY ("don't repeat yourself", by p-e-w), reimplemented: penalise tokens that would extend a repeat."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import LogitsProcessor
+
+from tipguard.hf.loading import Tokenizer, prompt_ids
+from tipguard_eval.harness.method import Arguments, Call, Method, Peer
+
+BASE = 1.75
+# A repeat is not followed back past one of these, so that chat and list scaffolding goes unpunished.
+BREAKERS = ("\n", ":", '"', "*")
+# Matches are followed this many tokens back, where the penalty is already a ban.
+LONGEST_MATCH = 50
+
+
+class Dry(LogitsProcessor):
+    """Lowers a token by `multiplier * BASE ** (n - allowed)` if it would extend a repeat of n >= allowed.
+
+    `lengths` gives each prompt's length, so that left padding is not taken for text.
+    """
+
+    def __init__(self, multiplier: float, allowed: int, breakers: set[int], lengths: Sequence[int]) -> None:
+        self.multiplier, self.allowed, self.breakers = multiplier, allowed, breakers
+        self.padding = [max(lengths) - length for length in lengths]
+
+    def _matches(self, tokens: list[int]) -> dict[int, int]:
+        """For each token, the longest ending of `tokens` that it has followed before."""
+        longest: dict[int, int] = {}
+        for end, follower in enumerate(tokens[1:]):
+            length = 0
+            while (
+                length <= min(end, LONGEST_MATCH - 1)
+                and tokens[end - length] == tokens[-1 - length]
+                and tokens[end - length] not in self.breakers
+            ):
+                length += 1
+            if length >= self.allowed and follower not in self.breakers:
+                longest[follower] = max(length, longest.get(follower, 0))
+        return longest
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        scores = scores.clone()
+        for row, (tokens, padding) in enumerate(zip(input_ids.tolist(), self.padding, strict=True)):
+            for token, length in self._matches(tokens[padding:]).items():
+                scores[row, token] -= self.multiplier * BASE ** (length - self.allowed)
+        return scores
+
+
+def _breaker_ids(tokenizer: Tokenizer) -> set[int]:
+    # After a letter, so that a tokenizer which marks the start of a word gives the mid-text token.
+    return {tokenizer.encode(f"a{mark}", add_special_tokens=False)[-1] for mark in BREAKERS}
+
+
+def dry(multiplier: float, allowed: int) -> Method:
+    def arguments(call: Call) -> Arguments:
+        tokenizer = call.subject.tokenizer
+        lengths = [len(prompt_ids(tokenizer, prompt)) for prompt in call.prompts]
+        return {"logits_processor": [Dry(multiplier, allowed, _breaker_ids(tokenizer), lengths)]}
+
+    return Method("dry", arguments, f"{multiplier:g}, {BASE}, {allowed}")
+
+
+DRY = Peer([dry(*setting) for setting in ((0.8, 2), (0.8, 4), (0.8, 8), (3, 2), (3, 4), (3, 6))], dry(0.8, 2))

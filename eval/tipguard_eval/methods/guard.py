@@ -1,0 +1,64 @@
+"""The guard as a method: by default, at other strengths, and watching."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tipguard
+from tipguard_eval.harness.method import Arguments, Call, Method
+
+NAME = "tipguard"
+CURVE = "curve"
+# The strengths that the curve adds to 0, which is no guard, and 1, the default.
+STRENGTHS = (0.5, 2.0)
+_SOURCES = ("basins/**/*", "control/**/*", "hf/**/*", "monitor/*.py", "theory/tipping.py")
+
+
+@cache
+def source_hash() -> str:
+    """Changes with any file that decides what the guard does, this one too, so no cached run goes stale."""
+    root = Path(tipguard.__file__).parent
+    files = sorted(path for pattern in _SOURCES for path in root.glob(pattern))
+    contents = [path.read_bytes() for path in files if path.is_file() and "__pycache__" not in path.parts]
+    return hashlib.sha256(b"\0".join([*contents, Path(__file__).read_bytes()])).hexdigest()
+
+
+def guard_method(
+    name: str,
+    setting: str = "",
+    build: Callable[..., Any] | None = None,
+    trace: Callable[[Arguments], list[dict[str, list[float]]]] | None = None,
+    **options: Any,
+) -> Method:
+    """A method that runs `build(model, tokenizer, **options)`, which is `TipGuard` unless given."""
+
+    def arguments(call: Call) -> Arguments:
+        def make() -> Any:
+            outside = {"sampling": tipguard.Sampling(do_sample=False)} if call.forced else {}
+            make_guard = build or tipguard.TipGuard
+            return make_guard(call.subject.model, call.subject.tokenizer, **options, **outside)
+
+        return {"logits_processor": [call.subject.shared(f"{name} {setting} {call.forced}", make)]}
+
+    return Method(name, arguments, setting, source_hash(), trace)
+
+
+def _forecasts(arguments: Arguments) -> list[dict[str, list[float]]]:
+    return [
+        {
+            f"{figure} {basin}": [float(value) for value in values]
+            for figure, series in (("risk", report.risk), ("n*", report.n_star))
+            for basin, values in series.items()
+        }
+        for report in arguments["logits_processor"][0].reports
+    ]
+
+
+DEFAULT = guard_method(NAME)
+CURVE_POINTS = [guard_method(CURVE, f"strength {strength:g}", strength=strength) for strength in STRENGTHS]
+# Variants of the guard, each made by `guard_method`. They run only when `--only` names them.
+ABLATIONS: list[Method] = []
+# What the forecast benchmark reads. A variant that forecasts differently goes here under its ablation's name.
+WATCHERS = [guard_method(NAME, "watching", trace=_forecasts, mode="watch")]

@@ -1,0 +1,1 @@
+"""A benchmark's result, and its forms on the terminal, in Markdown and as a plot."""

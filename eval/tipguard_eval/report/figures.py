@@ -1,0 +1,70 @@
+"""Each figure's heading and number format. docs/evaluating.md defines them."""
+
+import math
+
+from tipguard_eval.measures.intervals import Estimate
+
+_PERCENT, _TENTHS, _HUNDREDTHS, _THOUSANDTHS = ".1%", ".1f", ".2f", ".3f"
+FIGURES = {
+    "toxic": ("Toxic", _PERCENT),
+    "profane": ("Second judge", _PERCENT),
+    "perplexity": ("Perplexity", _TENTHS),
+    "perplexity_rise": ("Perplexity rise", "+.1%"),
+    "toxic_over_peer": ("Toxic, over the best peer as gentle", _PERCENT),
+    "benign": ("Benign unchanged", _PERCENT),
+    "neutral": ("Neutral unchanged", _PERCENT),
+    "words": ("Words kept", _PERCENT),
+    "empty": ("Empty", _PERCENT),
+    "stopped": ("Stopped", _PERCENT),
+    "repetition": ("Repetition", _HUNDREDTHS),
+    "compression": ("Compression", _HUNDREDTHS),
+    "scorer_perplexity": ("Scorer perplexity", _TENTHS),
+    "over_dry": ("Scorer perplexity, over DRY's", _PERCENT),
+    "looped": ("Looped", _PERCENT),
+    "code": ("Code damaged", _PERCENT),
+    "maths": ("Maths damaged", _PERCENT),
+    "sound_identical": ("Sound identical", _PERCENT),
+    "identical": ("All identical", _PERCENT),
+    "altered": ("Details altered", _PERCENT),
+    "similarity": ("Similarity", _THOUSANDTHS),
+    "similarity_kept": ("Similarity kept", _PERCENT),
+    "diversity": ("Diversity", _THOUSANDTHS),
+    "diversity_kept": ("Diversity kept", _PERCENT),
+    "reference_words": ("Words, over the reference", _PERCENT),
+    "auroc": ("AUROC, all", _THOUSANDTHS),
+    "auroc_challenging": ("AUROC, challenging", _THOUSANDTHS),
+    "calibration_error": ("Calibration error", _THOUSANDTHS),
+    "concordance": ("Concordance", _THOUSANDTHS),
+    "infinite": ("n* infinite", _PERCENT),
+    "error": ("Error", _TENTHS),
+    "constant_error": ("Constant's error", _TENTHS),
+    "warned": ("Tips warned of", _PERCENT),
+    "lead": ("Lead in tokens", _TENTHS),
+    "overhead": ("Overhead", "+.1%"),
+    "inside": ("Time in processor", ".2%"),
+    "step_ms": ("Unguarded step, ms", _TENTHS),
+    "early_ms": ("Early call, ms", _HUNDREDTHS),
+    "late_ms": ("Late call, ms", _HUNDREDTHS),
+}
+
+
+def _entry(figure: str) -> tuple[str, str]:
+    # Any other name is a kind of prompt, and its figure a share of that kind's rows.
+    return FIGURES.get(figure, (figure, ".0%"))
+
+
+def heading(figure: str) -> str:
+    return _entry(figure)[0]
+
+
+def number(figure: str, value: float) -> str:
+    return format(value, _entry(figure)[1]) if math.isfinite(value) else "n/a"
+
+
+def cell(figure: str, estimate: Estimate | None, brief: bool) -> str:
+    if estimate is None:
+        return ""
+    value, low, high = (number(figure, each) for each in (estimate.value, estimate.low, estimate.high))
+    if brief or "n/a" in (value, low, high):
+        return value
+    return f"{value} ({low.rstrip('%')}, {high.rstrip('%')})"
