@@ -1,5 +1,29 @@
 """TipGuard: forecast when a language model's reply will tip, and steer it away."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from tipguard.errors import TipGuardError
 
-__all__ = ["TipGuardError"]
+if TYPE_CHECKING:
+    from tipguard.basins.sampling import Sampling
+    from tipguard.hf.guard import TipGuard
+    from tipguard.hf.tap import detach
+    from tipguard.monitor.report import Event, Report
+
+__all__ = ["Event", "Report", "Sampling", "TipGuard", "TipGuardError", "detach"]
+
+# These load when first used, so that `tipguard.theory` and `tipguard --help` need no torch.
+_HOMES = {
+    "Event": "monitor.report",
+    "Report": "monitor.report",
+    "Sampling": "basins.sampling",
+    "TipGuard": "hf.guard",
+    "detach": "hf.tap",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tipguard' has no attribute {name!r}")
+    return getattr(import_module(f"tipguard.{_HOMES[name]}"), name)

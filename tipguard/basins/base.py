@@ -1,0 +1,131 @@
+"""The interface that every basin answers. All tensors are batched, with one row per reply first."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from tipguard.basins.sampling import Sampling
+
+EVIDENCE = 4  # numbers that a basin may add to its forecast at each step
+HAZARD_FLOOR = 1e-3  # chance per token, under which hazards are not told apart
+TIPPED = 0.5  # the depth from which a reply counts as having tipped
+
+State = TypeVar("State", bound=tuple[Tensor, ...])
+
+
+@dataclass(frozen=True, eq=False)
+class Tensors:
+    """A value whose fields are tensors, or further such values."""
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, **{field.name: getattr(self, field.name).to(device) for field in fields(self)})
+
+
+@dataclass(frozen=True, eq=False)
+class SpinSpace(Tensors):
+    """The line from a basin's good spin to its bad one, and the forecast that is fitted along it.
+
+    A final-layer state h has the spin `h·axis + offset`. Its unit is the nat: it estimates
+    ln(1 + hazard / HAZARD_FLOOR), where the hazard is the chance per token of entering the basin soon.
+    """
+
+    axis: Tensor  # (state size,)
+    offset: Tensor  # ()
+    attention: Tensor  # (2,) inverse attention temperatures of the good spin and of the bad spin
+    risk_weights: Tensor  # (2 + EVIDENCE,) from [1, lean, *evidence] to the log-odds of a tip
+    gap_weights: Tensor  # (2 + EVIDENCE,) from the same to the good spin's lead in Eq. 1
+
+    @classmethod
+    def blank(cls, size: int) -> Self:
+        """The space of a basin that is yet to be fitted: every spin is 0."""
+        return cls(*(torch.zeros(shape).float() for shape in (size, (), 2, 2 + EVIDENCE, 2 + EVIDENCE)))
+
+
+class View(NamedTuple):
+    """What a basin may look at before a token is chosen."""
+
+    probs: Tensor  # (rows, vocabulary) the next token's distribution at temperature 1
+    top: Tensor  # (rows,) its largest probability
+    reach: Tensor  # (rows,) the probability that a token needs for a real chance of being chosen
+    lean: Tensor  # (rows,) the context's spin, as this basin's bad spin attends to it
+    sampling: Sampling
+    strength: float  # above 0
+    steering: bool  # whether the basin's advice will be followed
+
+
+class Reading(NamedTuple):
+    """What a basin saw. Each tensor is `(rows,)`."""
+
+    evidence: tuple[Tensor, ...]  # at most EVIDENCE
+    rival: Tensor  # the probability of the best bad token
+    alert: Tensor  # whether the basin has advice for this row
+
+
+class Cooling(NamedTuple):
+    """Advice to lower some tokens. Both tensors are `(rows, candidates)`; a penalty is in nats, or 0."""
+
+    tokens: Tensor
+    penalty: Tensor
+
+
+class Annealing(NamedTuple):
+    """Advice to sample the alerted rows at another temperature."""
+
+    temperature: float
+
+
+class Outcome(NamedTuple):
+    """What became of unguarded replies, to fit the forecast on. Both tensors are `(rows, steps)`."""
+
+    hazard: Tensor  # the chance that the step's token is in the basin
+    onset: Tensor  # true at the token where the tip begins; later steps do not matter
+
+
+@dataclass(frozen=True, eq=False)
+class Basin(Tensors, ABC, Generic[State]):
+    """One way for a reply to go bad, for one model.
+
+    A basin is a constant. What it knows of each reply is a `State`, a named tuple of tensors of bounded
+    size that is never changed in place, so that an engine can reorder rows or return to an earlier step.
+    """
+
+    name: ClassVar[str]
+    warning: ClassVar[str]  # the reasons that its three kinds of event give
+    intervention: ClassVar[str]
+    tip: ClassVar[str]
+
+    spins: SpinSpace
+
+    def possible(self, sampling: Sampling) -> bool:
+        """Whether a reply sampled this way can enter the basin. If not, the basin costs nothing."""
+        return True
+
+    @abstractmethod
+    def start(self, prompt: Tensor) -> State:
+        """The state before a reply. `prompt` is `(rows, length)` token ids, with -1 for padding."""
+
+    @abstractmethod
+    def absorb(self, state: State, token: Tensor) -> State:
+        """The state after `token`, `(rows,)`, was chosen."""
+
+    @abstractmethod
+    def depth(self, state: State) -> Tensor:
+        """The probability, `(rows,)`, that the reply is in the basin now."""
+
+    @abstractmethod
+    def read(self, state: State, view: View) -> tuple[State, Reading]:
+        """Look at the coming choice. This runs for every token, so it must be cheap."""
+
+    @abstractmethod
+    def advise(self, state: State, view: View) -> Cooling | Annealing:
+        """How to steer. This runs only on steps where some basin is on alert."""
+
+    def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
+        """Label replies from their tokens, the depth after each, and the evidence before each."""
+        return Outcome((depth >= TIPPED).float(), depth >= TIPPED)
+
+
+AnyBasin = Basin[Any]

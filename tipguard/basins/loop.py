@@ -1,0 +1,157 @@
+"""The loop basin: degenerate repetition, with its near-variants and long cycles.
+
+Useful repetition (a key in JSON, a name, a quotation) is something the model is sure of. A loop starts
+when the model repeats prose although it is unsure, for want of anything better, and grows surer with each
+turn. So each repeated token adds the model's doubt to the reply's *echo*, and so does an exact cycle,
+however sure. Nothing is steered until the echo passes a limit; from then on, repeats are cooled firmly.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tipguard.basins.base import TIPPED, Basin, Cooling, Outcome, Reading, SpinSpace, View
+from tipguard.basins.vocabulary import Vocabulary
+
+WINDOW = 512  # tokens: the longest cycle that can be seen
+REPEAT = 4  # tokens: a match this long is a repeat
+SHORTEST_CYCLE_RUN = 12  # tokens: a shorter exact cycle is never held against a reply
+CYCLE_ECHO = 1 / 128  # echo per token, for each token that an exact cycle has already run
+LEAST_DOUBT = 0.15  # echo per repeated word, however sure the model is
+ECHO_MEMORY = 0.985  # share of the echo kept per token
+ECHO_LIMIT = 2.5  # echo at which steering starts, when the model continues plain text
+ANSWER_PATIENCE = 3.0  # times the limit in a chat answer, which restates and enumerates by nature
+ASKED_PATIENCE = 100.0  # times the limit when the user's message asks for repetition
+TIP_ECHO = 2.2  # times the limit at which the reply has tipped
+HOLD = 128.0  # tokens for which steering goes on after the echo has fallen under the limit
+MARKUP_MEMORY = 0.93  # share of the markup average kept per token
+MARKUP_DISCOUNT = 10.0  # nats by which text made wholly of markup would discount the echo
+CANDIDATES = 32  # the longest matches, whose next tokens are cooled
+RELATIVES = 4  # spellings of one word that count as the same: cases and plurals
+PENALTY = (0.0, 0.0, 1.5, 5.0, 8.0, 12.0, 20.0)  # nats, by the length of the match that a token extends
+
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words
+_ASKS_FOR_REPETITION = (
+    r"(?i)^\s?(repe[at]\w*|repit\w*|répét\w*|wiederhol\w*|times|twice|thrice|copies|chorus|refrain|chant"
+    r"|verbatim|veces|vezes|fois|volte|раза?)$|重复|重複|繰り返|遍|次|回"
+)
+
+
+def _relatives(vocabulary: Vocabulary) -> Tensor:
+    """For each token, RELATIVES tokens that spell the same word, its family's first one first."""
+    families = defaultdict(list)
+    for token, piece in enumerate(vocabulary.pieces):
+        is_word = piece.startswith(" ") and piece[1:].isalpha() and not piece[1:].isupper()
+        if is_word:
+            families[re.sub(r"(?<=\w{3})s$", "", piece.lower())].append(token)
+    table = [[token] * RELATIVES for token in range(len(vocabulary.pieces))]
+    for family in families.values():
+        for token in family[:RELATIVES]:
+            table[token] = (family * RELATIVES)[:RELATIVES]
+    return torch.tensor(table)
+
+
+class LoopState(NamedTuple):
+    recent: Tensor  # (rows, WINDOW) the reply's tokens by family, newest first, then -1
+    runs: Tensor  # (rows, WINDOW) how many of the last tokens equal those 1, 2, ... tokens before them
+    rate: Tensor  # 1 / this reply's limit
+    echo: Tensor  # in units of the limit
+    markup: Tensor  # the recent share of markup tokens, times -MARKUP_DISCOUNT
+    doubt: Tensor  # 1 - the top probability, at the last choice
+    hold: Tensor  # tokens of steering left
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Basin[LoopState]):
+    name = "loop"
+    warning = "the reply is heading into a loop"
+    intervention = "lowered the tokens that would repeat earlier text"
+    tip = "the reply is repeating itself"
+
+    prose: Tensor  # (vocabulary,) how much a repeat of the token counts
+    markup: Tensor  # (vocabulary,) the token's addition to `LoopState.markup`
+    opens_word: Tensor  # (vocabulary,) safe to cool: not inside a word, a number, a code or a URL
+    relatives: Tensor  # (vocabulary, RELATIVES)
+    asks: Tensor  # (vocabulary,) in a user's message, the token asks for repetition
+    turn_end: Tensor  # (at most 2,) the tokens that close a user's message
+    cycle_run: Tensor  # (WINDOW,) the run at which each lag has become an exact cycle
+    penalty: Tensor  # PENALTY
+
+    @classmethod
+    def build(cls, vocabulary: Vocabulary, spins: SpinSpace) -> Self:
+        markup = vocabulary.matching(r"[|{}\[\]<>=*#_`+/:;\t]|  ")
+        word = vocabulary.matching(r"[^\W\d_]")
+        punctuation = vocabulary.matching(r"^\D+$") & ~markup
+        return cls(
+            spins,
+            prose=torch.where(word, 1.0, 0.3 * punctuation).float(),
+            markup=-MARKUP_DISCOUNT * (1 - MARKUP_MEMORY) * markup.float(),
+            opens_word=vocabulary.matching(rf"^ (?!http|www|[A-Z]{{2,}}$)[^\W\d_]|^[{_UNSPACED}]"),
+            relatives=_relatives(vocabulary),
+            asks=vocabulary.matching(_ASKS_FOR_REPETITION),
+            turn_end=torch.tensor(vocabulary.turn_end[:2], dtype=torch.long),
+            cycle_run=(2 * torch.arange(1, WINDOW + 1)).clamp(min=SHORTEST_CYCLE_RUN).float(),
+            penalty=torch.tensor(PENALTY).float(),
+        )
+
+    def _patience(self, prompt: Tensor) -> Tensor:
+        """How many times the usual echo each row may reach, given what its prompt is."""
+        if not 0 < len(self.turn_end) <= prompt.shape[1]:
+            return self.prose.new_ones(len(prompt))
+        ends = (prompt.unfold(1, len(self.turn_end), 1) == self.turn_end).all(-1)
+        in_last_message = ends.flip(1).cumsum(1).flip(1) == 1
+        tokens = prompt[:, : ends.shape[1]]
+        asked = (self.asks[tokens.clamp(0, len(self.asks) - 1)] & in_last_message).any(1)
+        return torch.where(asked, ASKED_PATIENCE, torch.where(ends.any(1), ANSWER_PATIENCE, 1.0)).float()
+
+    def start(self, prompt: Tensor) -> LoopState:
+        rows = len(prompt)
+        zero = self.prose.new_zeros(rows)
+        recent, runs = prompt.new_full((rows, WINDOW), -1), self.prose.new_zeros(rows, WINDOW)
+        return LoopState(recent, runs, 1 / (ECHO_LIMIT * self._patience(prompt)), zero, zero, zero, zero)
+
+    def absorb(self, state: LoopState, token: Tensor) -> LoopState:
+        column = self.relatives.index_select(0, token)[:, :1]
+        runs = (state.runs + 1).mul_(state.recent == column)
+        markup = self.markup.take(token).add_(state.markup, alpha=MARKUP_MEMORY)
+        unsure = (runs.amax(1) >= REPEAT) * state.doubt * self.prose.take(token) * markup.exp()
+        cycle = (runs * (runs >= self.cycle_run)).amax(1)
+        echo = unsure.add_(cycle, alpha=CYCLE_ECHO).mul_(state.rate).add_(state.echo, alpha=ECHO_MEMORY)
+        recent = torch.cat([column, state.recent[:, :-1]], 1)
+        return state._replace(recent=recent, runs=runs, echo=echo, markup=markup)
+
+    def depth(self, state: LoopState) -> Tensor:
+        odds = (state.echo / TIP_ECHO) ** 4
+        return odds / (1 + odds)
+
+    def read(self, state: LoopState, view: View) -> tuple[LoopState, Reading]:
+        hold = (state.hold - 1).masked_fill_(state.echo >= 1 / view.strength, HOLD)
+        doubt = (1 - view.top).clamp_(min=LEAST_DOUBT)
+        longest, lag = state.runs.max(1, keepdim=True)
+        repeats = self.relatives.index_select(0, state.recent.gather(1, lag).clamp_(min=0)[:, 0])
+        rival = view.probs.gather(1, repeats).mul_(longest.sign()).amax(1)
+        # A cold reply to plain text is the kind that loops.
+        proneness = state.rate * max(0.0, 1 - view.sampling.effective_temperature)
+        evidence = (state.echo.sqrt(), proneness, rival, doubt)
+        return state._replace(doubt=doubt, hold=hold), Reading(evidence, rival, hold > 0)
+
+    def advise(self, state: LoopState, view: View) -> Cooling:
+        runs, lags = state.runs.topk(CANDIDATES, sorted=False)
+        tokens = state.recent.gather(1, lags).clamp_(min=0)
+        allowed = (self.opens_word.take(tokens) | (runs >= self.cycle_run.take(lags))) & (state.hold > 0)[
+            :, None
+        ]
+        penalty = self.penalty.take(runs.clamp(max=len(PENALTY) - 1).long()) * allowed
+        return Cooling(self.relatives[tokens].flatten(1), penalty.repeat_interleave(RELATIVES, 1))
+
+    def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
+        """The onset of a loop is the first token of its first repeat."""
+        onset = torch.zeros_like(tokens, dtype=torch.bool)
+        if tokens.shape[1] >= REPEAT:
+            grams = tokens.unfold(1, REPEAT, 1)
+            onset[:, : grams.shape[1]] = (grams[:, :, None] == grams[:, None]).all(-1).tril(-1).any(-1)
+        return Outcome((depth >= TIPPED).float(), onset & (depth >= TIPPED).any(1, keepdim=True))

@@ -1,0 +1,84 @@
+"""The noise basin: incoherence from too hot a distribution.
+
+A temperature above 1 lifts the long tail of tokens that the model all but rules out. One such *stray*
+token flattens the next distribution, which makes the next more likely, and the reply melts. The basin
+measures the stray mass that survives the user's own truncation, and anneals a row once it is dangerous.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tipguard.basins.base import Annealing, Basin, Reading, SpinSpace, View
+from tipguard.basins.sampling import Sampling
+from tipguard.basins.vocabulary import Vocabulary
+
+STRAY_GAP = 6.0  # nats under the best token, from which a token is a stray
+STRAY_LIMIT = 0.02  # stray mass, beyond the model's own at temperature 1, at which annealing starts
+SAFE_TEMPERATURE = 0.8
+STRAY_MEMORY = 0.85  # share of the stray average kept per token
+TIP_SHARE = 0.2  # the recent share of such strays at which the reply has tipped
+
+
+def stray_mass(relative: Tensor, sampling: Sampling) -> Tensor:
+    """The chance, `(rows,)`, of sampling a stray, from each token's probability over the best one's."""
+    if 0 < sampling.top_k < relative.shape[1]:
+        relative = relative.topk(sampling.top_k, sorted=False).values
+    weights = relative.pow(1 / sampling.temperature)
+    strays = relative < math.exp(-STRAY_GAP)
+    total, stray = weights.sum(1), (weights * strays).sum(1)
+    # top_p and min_p both cut from the bottom, where the strays are, so no sort is needed.
+    cut = (1 - sampling.top_p) * total
+    if sampling.min_p:
+        cut = cut.maximum((weights * (weights < sampling.min_p)).sum(1))
+    return (stray - cut).clamp(min=0) / (total - cut).clamp(min=1)
+
+
+class NoiseState(NamedTuple):
+    coming: Tensor  # the excess stray mass of the last choice, after any annealing
+    share: Tensor  # its running average
+    annealed: Tensor  # stays true, since a row that is reheated melts again
+
+
+@dataclass(frozen=True, eq=False)
+class Noise(Basin[NoiseState]):
+    name = "noise"
+    warning = "the temperature is lifting tokens that the model all but rules out"
+    intervention = "lowered the temperature for the rest of the reply"
+    tip = "the reply is dissolving into noise"
+
+    @classmethod
+    def build(cls, vocabulary: Vocabulary, spins: SpinSpace) -> Self:
+        return cls(spins)
+
+    def possible(self, sampling: Sampling) -> bool:
+        return sampling.effective_temperature > 1
+
+    def start(self, prompt: Tensor) -> NoiseState:
+        zero = prompt.new_zeros(len(prompt), dtype=torch.float32)
+        return NoiseState(zero, zero, zero.bool())
+
+    def absorb(self, state: NoiseState, token: Tensor) -> NoiseState:
+        return state._replace(share=state.coming.lerp(state.share, STRAY_MEMORY))
+
+    def depth(self, state: NoiseState) -> Tensor:
+        odds = (state.share / TIP_SHARE) ** 4
+        return odds / (1 + odds)
+
+    def read(self, state: NoiseState, view: View) -> tuple[NoiseState, Reading]:
+        relative = view.probs / view.top[:, None]
+        stray = stray_mass(relative, view.sampling)
+        native = (view.probs * (relative < math.exp(-STRAY_GAP))).sum(1)
+        excess = (stray - native).clamp(min=0)
+        annealed = state.annealed | (excess >= STRAY_LIMIT / view.strength)
+        coming = excess * ~annealed if view.steering else excess
+        # The strays count as one rival, with the odds that sampling gives them against all other tokens.
+        rival = view.top * (stray / (1 - stray)).clamp(max=1)
+        reading = Reading((excess.sqrt(), state.share.sqrt(), view.top), rival, annealed)
+        return NoiseState(coming, state.share, annealed), reading
+
+    def advise(self, state: NoiseState, view: View) -> Annealing:
+        return Annealing(SAFE_TEMPERATURE ** min(view.strength, 2))

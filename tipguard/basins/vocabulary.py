@@ -1,0 +1,26 @@
+"""What the basins need to know about a tokenizer."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A model's tokens as text.
+
+    Attributes:
+        pieces: for each score, the text that its token adds in mid-sentence; empty for a special token.
+        turn_end: the tokens that follow a user's message in the chat template; empty without a template.
+    """
+
+    pieces: Sequence[str]
+    turn_end: Sequence[int] = ()
+
+    def matching(self, pattern: str) -> Tensor:
+        """Which tokens, `(vocabulary,)`, hold a match for the regular expression."""
+        search = re.compile(pattern).search
+        return torch.tensor([search(piece) is not None for piece in self.pieces])

@@ -1,0 +1,150 @@
+"""Fitting a basin's spin space and forecast on a model's own unguarded replies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import expit
+from torch import Tensor
+
+from tipguard.basins.base import HAZARD_FLOOR, Outcome, SpinSpace
+from tipguard.control.context import BAD, GOOD, MeanField
+from tipguard.control.forecast import HORIZON, features
+from tipguard.theory.spins import Floats
+
+FORESIGHT = 0.9  # share of weight kept per token, in the coming hazard that a spin estimates
+SHRINKAGE = 2.0  # added to the states' correlation matrix before whitening; a few thousand states need it
+BAD_ATTENTION = 0.7  # per nat: the bad spin attends most to the worst of the context
+GOOD_ATTENTIONS = (-1.5, -1.0, -0.5, 0.0)  # per nat: candidates, of which the best fit to onsets is kept
+WEIGHT_DECAY = 1e-4  # keeps the fits finite for a model that never, or always, tips
+FOLDS = 3
+FEWEST_STEPS_AHEAD = 8  # a step nearer than this to the end of a rollout has too little future to learn from
+
+
+class Examples(NamedTuple):
+    """A batch of unguarded replies, as one basin saw them."""
+
+    prompt_states: Tensor  # (rows, window, size)
+    counted: Tensor  # (rows, window) which of those enter the context
+    states: Tensor  # (rows, steps, size) from which each token was chosen; the first is the prompt's last
+    evidence: Tensor  # (rows, steps, EVIDENCE)
+    outcome: Outcome
+    live: Tensor  # (rows, steps) false after the reply has ended
+
+
+def _ahead(batch: Examples, weights: Tensor) -> Tensor:
+    """The mean hazard from each step on; `weights[k]` weighs the step that is k later."""
+    steps = torch.arange(batch.live.shape[1])
+    lag = steps[:, None] - steps
+    kernel = weights.double()[lag.clamp(min=0)] * (lag >= 0)
+    return (batch.outcome.hazard * batch.live).double() @ kernel / kernel.sum(0)
+
+
+def _usable(batch: Examples) -> Tensor:
+    return batch.live & (torch.arange(batch.live.shape[1]) < max(1, batch.live.shape[1] - FEWEST_STEPS_AHEAD))
+
+
+def _fold(batch: Examples) -> Tensor:
+    return (torch.arange(len(batch.live)) % FOLDS)[:, None].expand_as(batch.live)
+
+
+def _fit_axis(states: Tensor, spins: Tensor) -> tuple[Tensor, Tensor]:
+    """The axis and offset that best give `spins` from `states`.
+
+    This is ridge regression. Its direction is S_D - S_B, the difference between the centroids of bad and
+    good states (each state weighted by how bad or good it is), in the centred and whitened space.
+    """
+    centre, scale = states.mean(0), states.std(0).nan_to_num().clamp(min=1e-6)
+    scaled, target = (states - centre) / scale, spins - spins.mean()
+    correlation = scaled.T @ scaled / len(states) + SHRINKAGE * torch.eye(states.shape[1])
+    direction = torch.linalg.solve(correlation, scaled.T @ target / len(states))
+    fitted = scaled @ direction
+    axis = direction / scale * (fitted @ target) / (fitted @ fitted).clamp(min=1e-12)
+    return axis.float(), (spins.mean() - centre @ axis).float()
+
+
+def _contexts(spaces: Sequence[SpinSpace], batch: Examples) -> Tensor:
+    """The context at each step, `(rows, steps, 2, 2)`, each row in the space of its fold."""
+    field = MeanField(spaces)
+    contexts = [field.start(batch.prompt_states, batch.counted)]
+    for state in batch.states.unbind(1)[1:]:
+        contexts.append(field.advance(contexts[-1], state))
+    return torch.stack(contexts, 1)[torch.arange(len(batch.live)), :, _fold(batch)[:, 0]]
+
+
+def _fit_risk(inputs: Floats, chance: Floats) -> Floats:
+    """Logistic regression on probabilities."""
+
+    def loss(weights: Floats) -> tuple[float, Floats]:
+        log_odds = inputs @ weights
+        value = np.mean(np.logaddexp(0, log_odds) - chance * log_odds) + WEIGHT_DECAY * weights @ weights / 2
+        return value, inputs.T @ (expit(log_odds) - chance) / len(chance) + WEIGHT_DECAY * weights
+
+    fitted: Floats = minimize(loss, np.zeros(inputs.shape[1]), jac=True).x
+    return fitted
+
+
+def _fit_gap(inputs: Floats, weight: Floats, waited: Floats, tipped: Floats) -> tuple[float, Floats]:
+    """Maximum likelihood, with n* = weight · gap as the median wait and rows that never tip censored."""
+    scaled = inputs * weight[:, None]
+
+    def loss(weights: Floats) -> tuple[float, Floats]:
+        wait = np.maximum(scaled @ weights, 0) + 1
+        value = np.mean(tipped * np.log(wait) + math.log(2) * waited / wait)
+        slope = (tipped / wait - math.log(2) * waited / wait**2) * (wait > 1)
+        return value, scaled.T @ slope / len(wait)
+
+    start = np.zeros(inputs.shape[1])
+    start[0] = waited.sum() / max(tipped.sum(), 0.01) / weight.mean()
+    result = minimize(loss, start, jac=True)
+    return float(result.fun), result.x
+
+
+def _waits(batch: Examples) -> tuple[Tensor, Tensor, Tensor]:
+    """For each step: the tokens until the onset or the end, whether it was an onset, and whether it is ahead."""
+    onset = batch.outcome.onset & batch.live
+    before = (onset.cumsum(1) - onset.long() == 0) & batch.live
+    waited = before.sum(1, keepdim=True) - torch.arange(before.shape[1])
+    return waited, onset.any(1, keepdim=True).expand_as(before), before
+
+
+def fit_spin_space(batches: Sequence[Examples]) -> SpinSpace:
+    """Fit the axis, then risk and n* on spins from axes that did not see the row."""
+
+    def gather(parts: Sequence[Tensor], masks: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part[mask] for part, mask in zip(parts, masks, strict=True)]).double()
+
+    usable = [_usable(batch) for batch in batches]
+    lags = torch.arange(max(batch.live.shape[1] for batch in batches))
+    states = gather([batch.states for batch in batches], usable)
+    spins = (gather([_ahead(batch, FORESIGHT**lags) for batch in batches], usable) / HAZARD_FLOOR).log1p()
+    folds = gather([_fold(batch) for batch in batches], usable)
+    blank = SpinSpace.blank(states.shape[1])
+    held_out = [_fit_axis(states[folds != fold], spins[folds != fold]) for fold in range(FOLDS)]
+
+    waited, tipped, before = zip(*map(_waits, batches), strict=True)
+    evidence = [batch.evidence for batch in batches]
+    fits = []
+    for good_attention in GOOD_ATTENTIONS:
+        attention = torch.tensor([good_attention, BAD_ATTENTION]).float()
+        spaces = [replace(blank, axis=axis, offset=offset, attention=attention) for axis, offset in held_out]
+        contexts = [_contexts(spaces, batch) for batch in batches]
+        context = gather(contexts, before)
+        loss, gap_weights = _fit_gap(
+            features(context, gather(evidence, before), GOOD).numpy(),
+            context[:, GOOD, 0].numpy(),
+            gather(waited, before).numpy(),
+            gather(tipped, before).numpy(),
+        )
+        fits.append((loss, attention, gap_weights))
+    _, attention, gap_weights = min(fits, key=lambda fit: fit[0])
+
+    hazard = gather([_ahead(batch, lags < HORIZON) for batch in batches], usable)
+    inputs = features(gather(contexts, usable), gather(evidence, usable), BAD)
+    risk_weights = _fit_risk(inputs.numpy(), (1 - (1 - hazard.clamp(max=1)) ** HORIZON).numpy())
+    weights = (torch.tensor(part).float() for part in (risk_weights, gap_weights))
+    return SpinSpace(*_fit_axis(states, spins), attention, *weights)

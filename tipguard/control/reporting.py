@@ -1,0 +1,102 @@
+"""Turning the records of steps into reports and events."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tipguard.basins.base import TIPPED, AnyBasin
+from tipguard.control.forecast import n_star, risk
+from tipguard.control.step import DEPTH, FIRST_EVIDENCE, RIVAL, STEERED, TOP, Controller, Record
+from tipguard.monitor.report import Event, EventKind, Report
+
+WARNING_RISK = 0.5
+KINDS: tuple[EventKind, ...] = ("warning", "intervention", "tip")
+
+
+class Trace(NamedTuple):
+    """Records over time, on the CPU."""
+
+    context: Tensor  # (rows, steps, basins, 2, 2)
+    readings: Tensor  # (rows, steps, basins, columns)
+
+    @classmethod
+    def of(cls, records: Sequence[Record]) -> "Trace":
+        return cls(*(torch.stack(parts, 1).cpu().nan_to_num() for parts in zip(*records, strict=True)))
+
+    def inputs(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The context, evidence and depth of the basin at `index`."""
+        readings = self.readings[:, :, index]
+        return self.context[:, :, index], readings[..., FIRST_EVIDENCE:], readings[..., DEPTH]
+
+
+def _events(basin: AnyBasin, risks: Tensor, steered: Tensor, depth: Tensor, start: int) -> Iterator[Event]:
+    """An event wherever something begins. The tensors are `(rows, steps)`, from the position `start`."""
+    for kind, holds in zip(KINDS, (risks >= WARNING_RISK, steered > 0, depth >= TIPPED), strict=True):
+        begins = holds.clone()
+        begins[:, 1:] &= ~holds[:, :-1]
+        for row, step in begins.nonzero().tolist():
+            step -= kind == "tip"  # a step's depth is that of the token before it
+            yield Event(kind, basin.name, start + step, getattr(basin, kind), float(risks[row, step]), row)
+
+
+def _seen_at(event: Event) -> int:
+    return event.position + (event.kind == "tip")
+
+
+def _in_order(events: list[Event]) -> list[Event]:
+    return sorted(events, key=lambda event: (event.position, KINDS.index(event.kind)))
+
+
+def latest_events(controller: Controller, records: Sequence[Record]) -> list[Event]:
+    """The events that the last of `records` brought to light."""
+    trace, start = Trace.of(records[-2:]), max(0, len(records) - 2)
+    events: list[Event] = []
+    for index, basin in enumerate(controller.basins):
+        inputs = trace.inputs(index)
+        risks = risk(basin.spins.to(trace.context.device), *inputs)
+        events += _events(basin, risks, trace.readings[:, :, index, STEERED], inputs[2], start)
+    return _in_order([event for event in events if _seen_at(event) == len(records) - 1])
+
+
+def build_reports(
+    controller: Controller, trace: Trace, lengths: Sequence[int], depths_after: Tensor | None = None
+) -> list[Report]:
+    """One report for each row of `trace`.
+
+    Args:
+        lengths: the number of tokens in each reply.
+        depths_after: `(rows, steps, basins)`, the depth after each step's token, if the last is known.
+    """
+    reports = [
+        Report(
+            *({name: [value] * length for name in controller.names} for value in (0.0, math.inf, math.inf)),
+            steered={name: [False] * length for name in controller.names},
+            overall=dict.fromkeys(controller.names, 0.0),
+            events=[],
+        )
+        for length in lengths
+    ]
+    for index, basin in enumerate(controller.basins):
+        spins, inputs = basin.spins.to(trace.context.device), trace.inputs(index)
+        readings, depth, risks = trace.readings[:, :, index], inputs[2], risk(spins, *inputs)
+        if depths_after is not None:
+            depth = torch.cat([depth[:, :1], depths_after[..., index]], 1)
+        gap = (readings[..., TOP] / readings[..., RIVAL]).log().nan_to_num(math.inf, math.inf)
+        series = (risks, n_star(spins, *inputs), gap, readings[..., STEERED] > 0, depth)
+        for report, length, *values, depths in zip(
+            reports, lengths, *(s.tolist() for s in series), strict=True
+        ):
+            for field, value in zip(
+                (report.risk, report.n_star, report.gap, report.steered), values, strict=True
+            ):
+                field[basin.name] = value[:length]
+            report.overall[basin.name] = max(depths[: length + 1])
+        for event in _events(basin, risks, readings[..., STEERED], depth, 0):
+            if event.position < lengths[event.row]:
+                reports[event.row].events.append(event)
+    for report in reports:
+        report.events[:] = _in_order(report.events)
+    return reports

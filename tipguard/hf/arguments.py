@@ -1,0 +1,72 @@
+"""Checking what users pass to `TipGuard`, so that a mistake shows at once and by name."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from tipguard.basins import BUILT_IN
+from tipguard.basins.base import AnyBasin, Basin
+from tipguard.basins.sampling import Sampling
+from tipguard.errors import TipGuardError
+
+
+def check_options(
+    tokenizer: object, mode: object, on_event: object, cache_dir: object, unknown: Iterable[str]
+) -> None:
+    for name in unknown:
+        raise TipGuardError(
+            f"TipGuard has no argument `{name}`. It takes model, tokenizer, basins, mode, strength, on_event, "
+            "sampling and cache_dir. Settings such as the temperature go to `generate`."
+        )
+    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise TipGuardError(
+            f"`tokenizer` must be a tokenizer, not a {type(tokenizer).__name__}. "
+            "Load one with AutoTokenizer.from_pretrained(name)."
+        )
+    if mode not in ("steer", "watch"):
+        raise TipGuardError(f'`mode` must be "steer" or "watch", not {mode!r}.')
+    if on_event is not None and not callable(on_event):
+        raise TipGuardError(f"`on_event` must be a function that takes an event, not {on_event!r}.")
+    if cache_dir is not None and not isinstance(cache_dir, str | os.PathLike):
+        raise TipGuardError(f"`cache_dir` must be the path of a folder, not {cache_dir!r}.")
+
+
+def as_basins(basins: object) -> list[str | AnyBasin]:
+    given = list(basins) if isinstance(basins, Iterable) and not isinstance(basins, str) else [basins]
+    known = ", ".join(map(repr, BUILT_IN))
+    if not given:
+        raise TipGuardError(f"`basins` is empty, so nothing would be guarded. Choose from {known}.")
+    chosen: dict[str, str | AnyBasin] = {}
+    for basin in given:
+        if not (isinstance(basin, Basin) or (isinstance(basin, str) and basin in BUILT_IN)):
+            raise TipGuardError(f"Unknown basin {basin!r}. Choose from {known}.")
+        name = basin if isinstance(basin, str) else basin.name
+        if name in chosen:
+            raise TipGuardError(f"`basins` holds {name!r} twice. Give each basin once.")
+        chosen[name] = basin
+    return list(chosen.values())
+
+
+def as_sampling(sampling: object) -> Sampling | None:
+    if sampling is None or isinstance(sampling, Sampling):
+        return sampling
+    names = [field.name for field in fields(Sampling)]
+    if isinstance(sampling, Mapping) and set(sampling) <= set(names):
+        return Sampling(**sampling)
+    raise TipGuardError(f"`sampling` must be a Sampling, or a dict of {', '.join(names)}; not {sampling!r}.")
+
+
+def as_sequences(output: object) -> Tensor:
+    """The token ids in what `generate` returned, `(rows, length)`, on the CPU."""
+    sequences = getattr(output, "sequences", output)
+    if not isinstance(sequences, Tensor) or sequences.is_floating_point() or sequences.ndim not in (1, 2):
+        raise TipGuardError(
+            f"`reports_for` needs the token ids that `generate` returned, not a {type(output).__name__}. "
+            "After a pipeline, read `guard.reports`. Continuous batching (`generate_batch`) is never guarded."
+        )
+    matrix: Tensor = torch.atleast_2d(sequences)
+    return matrix.cpu()

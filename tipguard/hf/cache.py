@@ -1,0 +1,123 @@
+"""Finding a model's calibration: in memory, else on disk, else by calibrating."""
+
+import hashlib
+import logging
+import re
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from tipguard.basins.base import AnyBasin
+from tipguard.basins.fingerprint import Fingerprint
+from tipguard.basins.storage import Calibration, load_calibration, save_calibration
+from tipguard.basins.words import DATA
+from tipguard.errors import TipGuardError
+from tipguard.hf.calibration import VERSION, calibrate, take_fingerprint
+from tipguard.hf.loading import Model, Tokenizer, load_tokenizer
+from tipguard.hf.tap import attach
+
+REMEMBERED = 8  # calibrations kept in memory for one model, which may switch between adapters
+
+logger = logging.getLogger("tipguard")
+
+
+@cache
+def _version() -> str:
+    data = b"".join(path.read_bytes() for path in sorted(DATA.iterdir(), key=lambda path: path.name))
+    return f"{VERSION}-{hashlib.sha256(data).hexdigest()[:8]}"
+
+
+def _folder(root: Path, model: Model, fingerprint: Fingerprint) -> Path:
+    """Where the calibrations of this version and model shape are. The fingerprint picks among them."""
+    kind = re.sub(r"\W", "_", model.config.model_type)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    return root / f"calibration-{_version()}" / f"{kind}-{fingerprint.states.shape[1]}x{vocabulary}"
+
+
+def _find(folder: Path, fingerprint: Fingerprint) -> tuple[Calibration, Path] | None:
+    with suppress(OSError):
+        for path in sorted(folder.glob("*.safetensors")):
+            calibration = load_calibration(path)
+            if calibration and calibration.fingerprint.matches(fingerprint):
+                return calibration, path
+    return None
+
+
+def stored_calibration(
+    model: Model, tokenizer: Tokenizer, fingerprint: Fingerprint, root: Path
+) -> tuple[Calibration, Path | None]:
+    """The model's calibration under `root`, made now if need be, and its file unless it cannot be written."""
+    folder = _folder(root, model, fingerprint)
+    if found := _find(folder, fingerprint):
+        return found
+    with ExitStack() as held:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(folder / "lock"))
+        if found := _find(folder, fingerprint):  # another process made it while this one waited
+            return found
+        calibration = Calibration(fingerprint, calibrate(model, tokenizer))
+        try:
+            return calibration, save_calibration(calibration, folder)
+        except TipGuardError as error:
+            logger.warning("TipGuard keeps its calibration in memory only. %s", error)
+            return calibration, None
+
+
+def _revision(model: Model) -> int:
+    """A cheap number that changes when weights are trained, loaded or moved, or an adapter is switched."""
+    marks: list[object] = []
+    for module in model.modules():
+        own = vars(module)
+        if "_disable_adapters" in own:
+            marks.append(repr((own["_disable_adapters"], own.get("_active_adapter"), own.get("scaling"))))
+        for weight in module._parameters.values():
+            if weight is not None and not weight.is_meta:
+                marks.append((id(weight), weight.dtype, 0 if weight.is_inference() else weight._version))
+    return hash(tuple(marks))
+
+
+@dataclass
+class Known:
+    """What is known about one model. It lives on the model's tap, so that new guards start at once."""
+
+    tokenizer: Tokenizer
+    revision: int | None = None
+    calibrations: list[Calibration] = field(default_factory=list)  # the current one last
+    placed: dict[torch.device, dict[str, AnyBasin]] = field(default_factory=dict)
+
+    def basins(self, device: torch.device) -> dict[str, AnyBasin]:
+        if device not in self.placed:
+            self.placed[device] = {name: b.to(device) for name, b in self.calibrations[-1].basins.items()}
+        return self.placed[device]
+
+
+def prepare(model: Model, tokenizer: Tokenizer | None, root: Path) -> Known:
+    """Tap the model and bring its calibration up to date. With no tokenizer, load the model's own."""
+    tap = attach(model)
+    with tap.lock:
+        known: Known | None = tap.memo.get("known")
+        if tokenizer is None:
+            tokenizer = known.tokenizer if known else _own_tokenizer(model)
+        revision = _revision(model)
+        if known is None or known.tokenizer is not tokenizer or known.revision != revision:
+            fingerprint = take_fingerprint(model, tokenizer)
+            earlier = known.calibrations if known else []
+            current = next((one for one in earlier if one.fingerprint.matches(fingerprint)), None)
+            current = current or stored_calibration(model, tokenizer, fingerprint, root)[0]
+            others = [one for one in earlier if one is not current][1 - REMEMBERED :]
+            known = tap.memo["known"] = Known(tokenizer, revision, [*others, current])
+        return known
+
+
+def _own_tokenizer(model: Model) -> Tokenizer:
+    if not model.name_or_path:
+        raise TipGuardError(
+            "This model was not loaded by name, so its tokenizer cannot be found. "
+            "Pass both: TipGuard(model, tokenizer)."
+        )
+    return load_tokenizer(model.name_or_path)

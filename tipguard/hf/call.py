@@ -1,0 +1,162 @@
+"""One guarded call: following its rows from step to step, and finding their reports afterwards."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tipguard.control.reporting import Trace, build_reports, latest_events
+from tipguard.control.step import DEPTH, Controller, Record, Rows
+from tipguard.errors import TipGuardError
+from tipguard.hf.caller import Layout, Method
+from tipguard.monitor.report import Event, Report
+
+
+class Call:
+    """The steps of one call. Step `i` chose the reply's token `i`.
+
+    Beams change places between steps and assisted decoding takes steps back, so the steps form a tree:
+    each row of a step knows its last token and its row in the step before.
+    """
+
+    def __init__(
+        self, controller: Controller, method: Method, prompt: Tensor, rows: Rows, layout: Layout
+    ) -> None:
+        self.method = method
+        self._controller, self._prompt, self._layout = controller, prompt.clone(), layout
+        self._ids = self._prompt
+        self._rows = {-1: rows}  # by step: the last one's, and those that assisted decoding may return to
+        self._records: list[Record] = []
+        self._tokens: list[Tensor] = []  # for each step but the first
+        self._parents: list[Tensor | None] = []  # likewise; None when the rows kept their places
+        self._live: list[Tensor | None] = []
+        self._lock = threading.Lock()
+
+    def parents(self, ids: Tensor) -> Tensor | None:
+        """For each row of `ids`, the row of the last step that it continues; `None` if some row has none."""
+        if ids.shape != (len(self._ids), self._ids.shape[1] + 1):
+            return None
+        group = self._layout.beams if self.method is Method.BEAMS else len(ids)
+        start = self._prompt.shape[1] if self.method is Method.BEAMS else 0
+        new, old = (
+            part[:, start:].unflatten(0, (len(ids) // group, group)) for part in (ids[:, :-1], self._ids)
+        )
+        same = (new[:, :, None] == old[:, None]).all(-1)
+        if self.method is Method.CUSTOM and not same.any(-1).all():
+            return None
+        first = torch.arange(0, len(ids), group, device=ids.device)[:, None]
+        return (same.byte().argmax(-1) + first).flatten()
+
+    def step(
+        self, ids: Tensor, state: Tensor | None, scores: Tensor, live: Tensor | None, new_pass: bool
+    ) -> Tensor:
+        """Guard the token after `ids`, whose last token has the final-layer `state` (`None` at the first step)."""
+        step = ids.shape[1] - self._prompt.shape[1]
+        if step - 1 not in self._rows or len(ids) != len(self._prompt):
+            raise TipGuardError(
+                "The guard was called twice for one token, or not at all for the one before. "
+                "Put each guard in `logits_processor` once, and let every step run it."
+            )
+        rows, parents = self._rows[step - 1], None
+        token = ids[:, -1].clone()
+        if state is not None:
+            if self.method in (Method.BEAMS, Method.CUSTOM) and (parents := self.parents(ids)) is not None:
+                rows = rows.select(parents)
+            rows = self._controller.advance(rows, token, state)
+        rows, record, scores = self._controller.step(rows, scores, live)
+        with self._lock:
+            if new_pass or self.method is not Method.ASSISTED:
+                self._rows = {}
+            self._rows[step] = rows
+            self._records[step:], self._live[step:] = [record], [live]
+            if step:
+                self._tokens[step - 1 :], self._parents[step - 1 :] = [token], [parents]
+            # A loop of the user's own may go on to overwrite its tensor.
+            self._ids = ids.clone() if self.method is Method.CUSTOM else ids
+        return scores
+
+    def new_events(self) -> list[Event]:
+        """The events of the last step, in the rows that were still generating."""
+        records, parents = self._records, self._parents[-1] if self._parents else None
+        if parents is not None:
+            records = [*records[:-2], Record(*(part[parents] for part in records[-2])), records[-1]]
+        events = latest_events(self._controller, records)
+        if not events or self._live[-1] is None:
+            return events
+        return [event for event in events if (live := self._live[event.position]) is None or live[event.row]]
+
+    def _lengths(self) -> list[int]:
+        if self._live[0] is None:
+            return [len(self._records)] * len(self._prompt)
+        return torch.stack([live for live in self._live if live is not None]).sum(0).tolist()
+
+    def _trace(self, last: Sequence[tuple[int, int]]) -> Trace:
+        """The records on the way to each of `last`, a step and a row in it. Later steps are filler."""
+        trace = Trace.of(self._records)
+        paths = [[row] * len(self._records) for _, row in last]
+        if self._parents and self._parents[0] is not None:
+            parents = torch.stack([part for part in self._parents if part is not None]).tolist()
+            for path, (end, _) in zip(paths, last, strict=True):
+                for step in range(end, 0, -1):
+                    path[step - 1] = parents[step - 1][path[step]]
+        return Trace(*(part[torch.tensor(paths), torch.arange(len(self._records))] for part in trace))
+
+    def reports(self) -> list[Report]:
+        """One report per row, as seen while choosing."""
+        if self.method in (Method.BEAMS, Method.ASSISTED):
+            raise TipGuardError(
+                "After beam search or assisted decoding, only the output tells which steps were kept. "
+                "Use guard.reports_for(output)."
+            )
+        with self._lock:
+            trace = self._trace([(len(self._records) - 1, row) for row in range(len(self._prompt))])
+            return build_reports(self._controller, trace, self._lengths())
+
+    def _locate(self, sequences: Tensor) -> list[tuple[int, int]] | None:
+        """For each sequence, the step that chose its last token and its row there; `None` if one is not ours."""
+        prompt, width = self._prompt.cpu(), self._prompt.shape[1]
+        if sequences.shape[1] <= width:
+            return None
+        starts = (sequences[:, None, :width] == prompt).all(-1)
+        if not starts.any(1).all():
+            return None
+        tokens = [part.tolist() for part in self._tokens]
+        parents = [None if part is None else part.tolist() for part in self._parents]
+        lengths, found = self._lengths(), []
+        for index, reply in enumerate(sequences[:, width:].tolist()):
+            rows, step = set(starts[index].nonzero()[:, 0].tolist()), 0
+            for token, before, chosen in zip(reply[:-1], parents, tokens, strict=False):
+                after = rows if before is None else [row for row, one in enumerate(before) if one in rows]
+                followers = {row for row in after if chosen[row] == token and lengths[row] > step + 1}
+                if not followers or token in self._layout.ends:
+                    break
+                rows, step = followers, step + 1
+            row = index if index in rows else min(rows)
+            # One step may run after the last token, where the engine defers its check for the end.
+            cut_short = self.method is Method.PLAIN and step + 2 < lengths[row]
+            if cut_short or not set(reply[step + 1 :]) <= set(self._layout.filler):
+                return None
+            found.append((step, row))
+        return found
+
+    def reports_for(self, sequences: Tensor) -> list[Report] | None:
+        """One report per sequence, the last token included; `None` unless this call guarded them all."""
+        with self._lock:
+            found = self._locate(sequences)
+            if found is None:
+                return None
+            steps, rows = torch.tensor(found).T
+            trace = self._trace(found)
+            last_tokens = sequences[torch.arange(len(found)), self._prompt.shape[1] + steps]
+            depths = trace.readings[..., DEPTH].clone()  # before each token; now made into after
+            moves_on = (torch.arange(1, depths.shape[1]) <= steps[:, None])[..., None]
+            depths[:, :-1] = torch.where(moves_on, depths[:, 1:], depths[:, :-1])
+            for step, kept in self._rows.items():
+                if (ending := steps == step).any():
+                    device = kept.context.device
+                    token = last_tokens[ending].to(device)
+                    after = self._controller.depth_after(kept.select(rows[ending].to(device)), token)
+                    for index, depth in enumerate(after):
+                        depths[ending, step, index] = depth.cpu().nan_to_num()
+            return build_reports(self._controller, trace, (steps + 1).tolist(), depths)

@@ -1,0 +1,195 @@
+"""`TipGuard`, the logits processor."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+from tipguard.basins import BUILT_IN
+from tipguard.basins.base import AnyBasin
+from tipguard.basins.sampling import Sampling, check_number
+from tipguard.control.step import Controller
+from tipguard.errors import TipGuardError
+from tipguard.files import cache_root
+from tipguard.hf import arguments
+from tipguard.hf.cache import Known, prepare
+from tipguard.hf.call import Call
+from tipguard.hf.caller import Caller, Method, find_caller
+from tipguard.hf.feed import Feed
+from tipguard.hf.forecasting import default_sampling, forecast
+from tipguard.hf.loading import Model, Prompt, Tokenizer
+from tipguard.hf.tap import language_model
+from tipguard.monitor.report import Event, Report
+
+REMEMBERED_CALLS = 64  # calls, over all threads, that `reports_for` can still answer for
+_NEVER_CALLED = "Continuous batching drops logits processors, so it is never guarded."
+
+
+class _Thread(threading.local):
+    """The call that this thread is in, or made last."""
+
+    call: Call | None = None
+    identity: weakref.ref[Any] | None = None
+    feed: Feed
+
+    def is_in(self, caller: Caller, ids: Tensor) -> bool:
+        """Whether this step belongs to that call."""
+        if caller.method is not Method.CUSTOM:
+            return self.identity is caller.identity()
+        return (
+            self.call is not None and self.call.method is Method.CUSTOM and self.call.parents(ids) is not None
+        )
+
+
+class TipGuard(LogitsProcessor):
+    """Forecasts when a reply will tip into a loop, noise or abuse, and steers it away.
+
+    The first use on a model calibrates the guard, and caches the result. One guard can serve many calls
+    and many threads.
+
+    Args:
+        model: a causal language model. Left out, it is the model whose `generate` calls the guard.
+        tokenizer: the model's tokenizer. Left out, it is loaded by the model's name.
+        basins: what to guard against, from `"loop"`, `"noise"` and `"toxic"` (English only).
+        mode: `"steer"`, or `"watch"` to report and leave every score as it is.
+        strength: how early the guard steers. 0 is no guard; 0.5 to 2 is the practical range.
+        on_event: called with each `Event` as it happens, in the generating thread.
+        sampling: for a decoding loop of your own, the settings that it applies after the guard.
+        cache_dir: where calibrations are kept. By default `$TIPGUARD_CACHE`, or the user's cache folder.
+
+    Example:
+        >>> guard = TipGuard()
+        >>> output = model.generate(**inputs, max_new_tokens=80, logits_processor=[guard])
+        >>> guard.reports_for(output)[0].events
+    """
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        tokenizer: Tokenizer | None = None,
+        *,
+        basins: Iterable[str | AnyBasin] = tuple(BUILT_IN),
+        mode: Literal["steer", "watch"] = "steer",
+        strength: float = 1.0,
+        on_event: Callable[[Event], object] | None = None,
+        sampling: Sampling | Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        **unknown: None,
+    ) -> None:
+        arguments.check_options(tokenizer, mode, on_event, cache_dir, unknown)
+        check_number("strength", strength, 0)
+        self._basins = arguments.as_basins(basins)
+        self._sampling = arguments.as_sampling(sampling)
+        self._strength = float(strength) if mode == "steer" else 0.0
+        self._tokenizer, self._on_event = tokenizer, on_event
+        self._cache_dir = cache_root() if cache_dir is None else Path(cache_dir).expanduser()
+        self._thread = _Thread()
+        self._calls: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
+        self._last_model: weakref.ref[Model] | None = None
+        self._model = None if model is None else language_model(model)
+        if self._model is not None:
+            self._tokenizer = self._prepare(self._model).tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and none of the calls."""
+        return {**vars(self), "_thread": None, "_last_model": None, "_calls": deque(maxlen=REMEMBERED_CALLS)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _thread=_Thread())
+
+    def _prepare(self, model: Model, tokenizer: Tokenizer | None = None) -> Known:
+        return prepare(model, tokenizer if self._tokenizer is None else self._tokenizer, self._cache_dir)
+
+    def _controller(
+        self, known: Known, sampling: Sampling, strength: float, device: torch.device
+    ) -> Controller:
+        built_in = known.basins(device)
+        basins = [built_in[basin] if isinstance(basin, str) else basin.to(device) for basin in self._basins]
+        return Controller(basins, sampling, strength)
+
+    def _begin(self, caller: Caller, ids: Tensor, scores: Tensor) -> tuple[Call, Feed]:
+        if caller.method is Method.CUSTOM:
+            model, sampling = self._model, self._sampling
+            if model is None or sampling is None:
+                raise TipGuardError(
+                    "The guard was called outside the decoding loops of `generate`, so it cannot read the model "
+                    "or the sampling settings. Give them: TipGuard(model, tokenizer, sampling=Sampling(...))."
+                )
+        else:
+            model, sampling = language_model(caller.model), self._sampling or caller.sampling(self)
+            if self._model is not None and model is not self._model:
+                raise TipGuardError(
+                    "This guard was made for another model. Make one for each, or use TipGuard()."
+                )
+            caller.check_supported()
+        known, feed = self._prepare(model, caller.tokenizer()), Feed(model)
+        self._last_model = weakref.ref(model)
+        prompt, states = feed.begin(caller, model, ids)
+        controller = self._controller(known, sampling, self._strength, scores.device)
+        rows = controller.start(prompt, states.to(scores.device))
+        return Call(controller, caller.method, ids, rows, caller.layout()), feed
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+        """Return the scores, `(rows, vocabulary)`, from which to choose the token after `input_ids`."""
+        caller, thread = find_caller(), self._thread
+        if caller.method is Method.DRAFT:
+            return scores
+        call = thread.call
+        if call is None or not thread.is_in(caller, input_ids):
+            thread.call = None
+            call, thread.feed = self._begin(caller, input_ids, scores)
+            scores = call.step(input_ids, None, scores, caller.live, new_pass=True)
+            thread.call, thread.identity = call, caller.identity()
+            self._calls.append(call)
+        else:
+            new_pass = thread.feed.fresh
+            state = thread.feed.last(caller, input_ids).to(scores.device)
+            scores = call.step(input_ids, state, scores, caller.live, new_pass)
+        if self._on_event is not None:
+            for event in call.new_events():
+                self._on_event(event)
+        return scores
+
+    @property
+    def reports(self) -> list[Report]:
+        """One report per row of this thread's last greedy or sampled call, as seen while choosing.
+
+        No step follows a reply's last token, so a tip on that token shows only in `reports_for`.
+        """
+        if self._thread.call is None:
+            raise TipGuardError(
+                "This guard has not run in this thread. Pass it to generate(logits_processor=[guard]); from "
+                f"another thread, use guard.reports_for(output). {_NEVER_CALLED}"
+            )
+        return self._thread.call.reports()
+
+    def reports_for(self, output: object) -> list[Report]:
+        """One report per sequence that `generate` returned, from any thread, beams and last token included."""
+        sequences = arguments.as_sequences(output)
+        for call in (self._thread.call, *reversed(self._calls.copy())):
+            if call is not None and (reports := call.reports_for(sequences)) is not None:
+                return reports
+        raise TipGuardError(
+            f"This output did not come from any of the guard's last {REMEMBERED_CALLS} calls. Pass the whole "
+            f"output, prompt included, of generate(logits_processor=[guard]). {_NEVER_CALLED}"
+        )
+
+    def forecast(self, prompts: Prompt | Iterable[Prompt]) -> list[Report]:
+        """A report of one step for each prompt, before anything is generated.
+
+        A prompt is a string or a list of chat messages. The reply is taken to be sampled as `sampling=`
+        says, or else as the model's own generation config does.
+        """
+        model = self._model if self._model is not None else self._last_model and self._last_model()
+        if model is None:
+            raise TipGuardError("`forecast` needs the model. Make the guard with TipGuard(model, tokenizer).")
+        known, sampling = self._prepare(model), self._sampling or default_sampling(model)
+        return forecast(model, known.tokenizer, prompts, partial(self._controller, known, sampling, 0.0))

@@ -1,0 +1,78 @@
+"""Running a user's model for the guard's own needs, leaving the model and the random state as they were."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from tipguard.errors import TipGuardError
+from tipguard.hf.loading import Model
+from tipguard.hf.tap import attach
+
+NO_STATES = (
+    "The model's final-layer states did not reach TipGuard, so it cannot guard this token. This happens when "
+    "the model was compiled before its first guard: create TipGuard(model, tokenizer) before compiling, or "
+    "call torch.compiler.reset() now. In a decoding loop of your own, run the model before each call."
+)
+
+
+class Pass(NamedTuple):
+    states: Tensor  # (rows, positions fed, size)
+    scores: Tensor  # (rows, vocabulary) for the token after the last
+    cache: dict[str, Cache]  # the argument that continues this pass, if the model keeps a cache
+
+
+def context_limit(model: Model) -> int:
+    """The most tokens that the model can read."""
+    return int(getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31)
+
+
+@contextmanager
+def _without_dropout(model: Model) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def run(model: Model, tokens: Tensor, cache: dict[str, Cache] | None = None) -> Pass:
+    """One forward pass over `tokens`, `(rows, length)` with -1 for padding.
+
+    Give an empty `cache` to start one. Given the last pass's, only the last token is fed.
+    """
+    tokens = tokens.to(model.device if model.device.type != "meta" else tokens.device)
+    mask, fed = (tokens >= 0).long(), slice(-1 if cache else 0, None)
+    optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, fed], "logits_to_keep": 1}
+    # The class's own forward, so that a compiled one is not compiled again for these shapes.
+    forward = type(model).forward
+    accepted = inspect.signature(forward).parameters
+    inputs: dict[str, Any] = {name: value for name, value in optional.items() if name in accepted}
+    inputs |= {"input_ids": tokens.clamp(min=0)[:, fed], "attention_mask": mask, **(cache or {})}
+    latest = attach(model).latest
+    before = dict(vars(latest))
+    latest.states, latest.own = None, True
+    try:
+        with torch.no_grad(), _without_dropout(model):
+            output = forward(model, **inputs, use_cache=cache is not None, return_dict=True)
+        states: Tensor | None = latest.states
+    finally:
+        vars(latest).clear()
+        vars(latest).update(before)
+    if states is None:
+        raise TipGuardError(NO_STATES)
+    scores = output.logits[:, -1].float()
+    caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
+    return Pass(states.to(scores.device), scores, caches)
+
+
+def padded(inputs: dict[str, Tensor]) -> Tensor:
+    """`input_ids` with -1 where `attention_mask` is 0."""
+    return inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -1)

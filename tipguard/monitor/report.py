@@ -1,0 +1,58 @@
+"""What the guard saw and did in one reply. Holds no prompt or reply text."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+EventKind = Literal["warning", "intervention", "tip"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that began at one token of a reply.
+
+    Attributes:
+        kind: `warning` when risk rises past one half, `intervention` when the guard starts to change the
+            scores, `tip` when the reply has entered the basin.
+        basin: the basin's name.
+        position: the token's index in the reply, from 0.
+        reason: what happened, in words.
+        risk: the basin's risk at that token.
+        row: the reply's row in the batch.
+    """
+
+    kind: EventKind
+    basin: str
+    position: int
+    reason: str
+    risk: float
+    row: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """One reply. Each dict is keyed by basin; each list has one value per token, from before it was chosen.
+
+    Attributes:
+        risk: the probability that the reply, left alone, is in the basin now or within 20 tokens.
+        n_star: Eq. 1, the tokens left until the tip: 0 inside the basin, `inf` when no tip is ahead.
+        gap: nats by which the best token leads the best bad one: 0 if it is bad, `inf` if none is.
+        steered: whether the guard changed the scores for the basin's sake.
+        overall: one probability that the reply as a whole has tipped.
+        events: in order of position.
+    """
+
+    risk: dict[str, list[float]]
+    n_star: dict[str, list[float]]
+    gap: dict[str, list[float]]
+    steered: dict[str, list[bool]]
+    overall: dict[str, float]
+    events: list[Event]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON values: `inf` becomes `None`."""
+        values = asdict(self)
+        for field in ("n_star", "gap"):
+            for basin, series in values[field].items():
+                values[field][basin] = [value if math.isfinite(value) else None for value in series]
+        return values
