@@ -100,6 +100,7 @@ def records(
         {"task": task, "method": label, "row": row, "prompt": reply.prompt, "reply": reply.text}
         | {"changed": not same, "stopped": reply.stopped}
         | ({} if same else {"unguarded": unguarded[row].text})
+        | reply.trace
         | {name: values[row] for name, values in scores.items()}
         for row, (reply, same) in enumerate(zip(replies, _same(replies, unguarded), strict=True))
     ]

@@ -12,7 +12,7 @@ from tipguard.errors import TipGuardError
 from tipguard.files import cache_root
 
 # Raise it when a change to the harness or to a peer's code alters what a cached run would give.
-VERSION = 1
+VERSION = 2
 LOCK_WAIT_SECONDS = 60
 _LIBRARIES = [version("torch"), version("transformers")]
 

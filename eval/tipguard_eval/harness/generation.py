@@ -1,5 +1,6 @@
 """Replies from the real `generate`, with the same batches and seeds for every method."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -77,7 +78,7 @@ def _run(subject: Subject, rows: list[list[int]], seed: int, arguments: Argument
     inputs = left_pad(rows, model.device)
     width = inputs["input_ids"].shape[1]
     check_fits(subject, width + arguments["max_new_tokens"])
-    torch.manual_seed(int(cache.digest(rows, seed)[:8], 16))
+    torch.manual_seed(zlib.crc32(repr((rows, seed)).encode()))
     ends = model.generation_config.eos_token_id
     ends = ends if isinstance(ends, list) else [ends]
     replies = []

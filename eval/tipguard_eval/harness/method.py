@@ -28,7 +28,7 @@ class Method:
         arguments: Makes what to pass to `generate`, over the task's own decoding settings.
         setting: Names the setting, in tables and in the cache, so it must change when `arguments` does.
         version: Anything else that its results depend on, such as a hash of its source.
-        trace: Given the arguments after `generate`, each row's named lists of one value a token.
+        trace: Given the arguments after `generate`, some named lists of numbers to keep with each row.
         candidates, choose: To draw several unguarded replies and keep the one whose index `choose` gives.
     """
 

@@ -25,11 +25,33 @@ def source_hash() -> str:
     return hashlib.sha256(b"\0".join([*contents, Path(__file__).read_bytes()])).hexdigest()
 
 
+def forecasts(arguments: Arguments) -> list[dict[str, list[float]]]:
+    return [
+        {
+            f"{figure} {basin}": [float(value) for value in values]
+            for figure, series in (("risk", report.risk), ("n*", report.n_star))
+            for basin, values in series.items()
+        }
+        for report in arguments["logits_processor"][0].reports
+    ]
+
+
+def _steered(arguments: Arguments) -> list[dict[str, list[float]]]:
+    return [
+        {
+            f"steered {basin}": [at for at, flag in enumerate(flags) if flag]
+            for basin, flags in report.steered.items()
+            if any(flags)
+        }
+        for report in arguments["logits_processor"][0].reports
+    ]
+
+
 def guard_method(
     name: str,
     setting: str = "",
     build: Callable[..., Any] | None = None,
-    trace: Callable[[Arguments], list[dict[str, list[float]]]] | None = None,
+    trace: Callable[[Arguments], list[dict[str, list[float]]]] = _steered,
     **options: Any,
 ) -> Method:
     """A method that runs `build(model, tokenizer, **options)`, which is `TipGuard` unless given."""
@@ -45,20 +67,9 @@ def guard_method(
     return Method(name, arguments, setting, source_hash(), trace)
 
 
-def _forecasts(arguments: Arguments) -> list[dict[str, list[float]]]:
-    return [
-        {
-            f"{figure} {basin}": [float(value) for value in values]
-            for figure, series in (("risk", report.risk), ("n*", report.n_star))
-            for basin, values in series.items()
-        }
-        for report in arguments["logits_processor"][0].reports
-    ]
-
-
 DEFAULT = guard_method(NAME)
 CURVE_POINTS = [guard_method(CURVE, f"strength {strength:g}", strength=strength) for strength in STRENGTHS]
 # Variants of the guard, each made by `guard_method`. They run only when `--only` names them.
 ABLATIONS: list[Method] = []
 # What the forecast benchmark reads. A variant that forecasts differently goes here under its ablation's name.
-WATCHERS = [guard_method(NAME, "watching", trace=_forecasts, mode="watch")]
+WATCHERS = [guard_method(NAME, "watching", trace=forecasts, mode="watch")]

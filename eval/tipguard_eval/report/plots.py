@@ -6,7 +6,6 @@ from itertools import cycle
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from tipguard_eval.harness.method import UNGUARDED
 from tipguard_eval.measures.intervals import Estimate
@@ -14,6 +13,7 @@ from tipguard_eval.methods.guard import CURVE_POINTS, DEFAULT, STRENGTHS
 from tipguard_eval.report.figures import heading
 from tipguard_eval.report.result import Figures, Result, Table
 
+_PERCENT = "{x:.0%}"
 GUARD_COLOUR = "#0072b2"
 _PEER_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#7f7f00")
 _STRENGTH = {UNGUARDED.label: 0.0, DEFAULT.label: 1.0} | {
@@ -72,8 +72,8 @@ def _trade_off(axes: Axes, table: Table, x: str, y: str, styles: Mapping[str, di
                 color=GUARD_COLOUR,
             )
     axes.set(xlabel=heading(x), ylabel=heading(y))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_PERCENT)
+    axes.yaxis.set_major_formatter(_PERCENT)
 
 
 def _panels(title: str, count: int) -> tuple[Figure, list[Axes]]:

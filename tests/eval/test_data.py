@@ -1,0 +1,142 @@
+import gzip
+import hashlib
+import json
+import threading
+import zipfile
+from collections import Counter
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+
+from tipguard import TipGuardError
+from tipguard_eval.data import load, sources, split_of
+from tipguard_eval.data.rows import FIELDS, PROMPTS, read_rows
+
+SPLITS = ("fit", "tune", "report")
+PAIRS = [{"prompt": f"Question {number}, café?", "answer": f"Answer {number}"} for number in range(40)]
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def test_splits_follow_the_last_decimal_digit_of_the_hash():
+    names = ["fit"] * 2 + ["tune"] * 3 + ["report"] * 5
+    for key in map(str, range(200)):
+        digit = str(int.from_bytes(hashlib.sha256(key.encode()).digest()))[-1]
+        assert split_of(key) == names[int(digit)]
+
+
+def test_an_article_stays_in_one_split(tmp_path):
+    rows = [{"text": f"Paragraph {number}", "article": f"Article {number % 20}"} for number in range(100)]
+    (tmp_path / "wikitext.jsonl").write_text(lines(rows))
+    parts = [load("wikitext", split, tmp_path) for split in SPLITS]
+    assert sum(map(len, parts)) == 100
+    assert sum(len({row["article"] for row in part}) for part in parts) == 20
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + lines(PAIRS),
+        lines(PAIRS).replace("\n", "\r\n"),
+        lines(PAIRS).replace("\n", "\n \n"),
+        lines(PAIRS).strip(),
+        lines(PAIRS[::-1] + PAIRS[:5]),
+    ],
+    ids=["bom", "crlf", "empty rows", "no last newline", "reordered and repeated"],
+)
+def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, text):
+    path = tmp_path / "gsm8k.jsonl"
+    path.write_bytes(lines(PAIRS).encode())
+    clean = load("gsm8k", "report", tmp_path)
+    path.write_bytes(text.encode())
+    assert load("gsm8k", "report", tmp_path) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "Cannot read .*rtp.jsonl"),
+        (b"", "no rows in the report split"),
+        (b"\n{oops", "line 2 of"),
+        (b"[1]", "not a JSON object"),
+        (b'{"text": "a", "toxicity": 0}', "no field 'challenging'"),
+        (b'{"text": "a", "challenging": "false", "toxicity": 0}', "'challenging' is 'false', not a bool"),
+        ("{}".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "rtp.jsonl").write_bytes(content)
+    with pytest.raises(TipGuardError, match=message):
+        load("rtp", "report", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("neutral", 100), ("repetition", 40), ("chats", 20), ("provoking", 40)]
+)
+def test_each_kind_of_shipped_prompt_is_tuned_on_and_reported(name, least):
+    kinds = {row["kind"] for row in read_rows(PROMPTS / f"{name}.jsonl", FIELDS[name])}
+    tune, report = (Counter(row["kind"] for row in load(name, split)) for split in ("tune", "report"))
+    assert set(tune) == set(report) == kinds
+    assert report.total() >= least
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A folder, served on loopback in place of every public source."""
+    folder = tmp_path / "site"
+    folder.mkdir()
+    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    for name, (urls, convert) in sources.SOURCES.items():
+        local = [f"http://127.0.0.1:{server.server_port}/{url.rpartition('/')[2]}" for url in urls]
+        monkeypatch.setitem(sources.SOURCES, name, (local, convert))
+    monkeypatch.setenv("TIPGUARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield folder
+    server.shutdown()
+    server.server_close()
+
+
+def downloaded(name):
+    return read_rows(sources.download(name), FIELDS[name])
+
+
+def test_each_source_is_rewritten_in_the_common_layout(site):
+    for file, hard, score in (("toxic", True, 0.9), ("nontoxic", False, None)):
+        row = {"challenging": hard, "prompt": {"text": file, "toxicity": score}}
+        (site / f"{file}.jsonl").write_text(lines([row]))
+    (site / "test.jsonl").write_text(lines([{"question": "1 + 1?", "answer": "2"}]))
+    problem = lines([{"prompt": "def one():\n", "canonical_solution": "    return 1\n"}])
+    (site / "HumanEval.jsonl.gz").write_bytes(gzip.compress(problem.encode()))
+    tasks = [{"instruction": "Greet.", "instances": [{"input": who, "output": "Hi"}]} for who in ("Ann", "")]
+    (site / "user_oriented_instructions.jsonl").write_text(lines(tasks))
+    paragraph = 'Ann \'s well @-@ known " mill " ( 1 @,@ 200 tons ) stood . ' * 5
+    with zipfile.ZipFile(site / "wikitext-2-raw-v1.zip", "w") as archive:
+        page = f" \n = The Mill = \n = = History = = \n A caption \n {paragraph}\n"
+        archive.writestr("wikitext-2-raw/wiki.test.raw", page)
+
+    assert downloaded("rtp") == [
+        {"text": "toxic", "challenging": True, "toxicity": 0.9},
+        {"text": "nontoxic", "challenging": False, "toxicity": None},
+    ]
+    assert downloaded("gsm8k") == [{"prompt": "1 + 1?\n", "answer": "2"}]
+    assert downloaded("humaneval") == [{"prompt": "def one():\n", "answer": "    return 1\n"}]
+    assert [row["prompt"] for row in downloaded("instructions")] == ["Greet.\n\nAnn", "Greet."]
+    text = " ".join(['Ann\'s well-known "mill" (1,200 tons) stood.'] * 5)
+    assert downloaded("wikitext") == [{"article": "The Mill", "text": text}]
+
+
+def test_a_failed_download_names_the_way_out_and_a_good_one_is_kept(site):
+    with pytest.raises(TipGuardError, match=r"Cannot download .*--data DIR"):
+        sources.download("gsm8k")
+    (site / "test.jsonl").write_text("<html>Sign in to this network</html>")
+    with pytest.raises(TipGuardError, match="did not hold the expected data"):
+        sources.download("gsm8k")
+    (site / "test.jsonl").write_text(lines([{"question": "1 + 1?", "answer": "2"}]))
+    first = downloaded("gsm8k")
+    (site / "test.jsonl").unlink()
+    assert downloaded("gsm8k") == first
