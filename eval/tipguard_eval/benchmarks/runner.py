@@ -78,7 +78,8 @@ def run(lab: Lab, command: str, as_json: bool, out: Path | None, force: bool) ->
     scope = f"{lab.split.capitalize()} split" + (
         ", quick run with too few rows to quote" if lab.quick else ""
     )
-    summaries, contents = {}, {}
+    summaries: dict[str, Any] = {}
+    contents: dict[str, Any] = {}
     for name in names:
         start = perf_counter()
         result = BENCHMARKS[name].run(lab)

@@ -15,7 +15,7 @@ from tipguard.progress import progress_bar
 from tipguard_eval.benchmarks import lineup, loops
 from tipguard_eval.harness.generation import check_fits, greedy, sampled
 from tipguard_eval.harness.lab import BASE_MODEL, Lab
-from tipguard_eval.harness.method import UNGUARDED, Call, Method
+from tipguard_eval.harness.method import UNGUARDED, Arguments, Call, Method
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures.intervals import Estimate
 from tipguard_eval.methods import guard
@@ -73,8 +73,11 @@ def _time(call: Call, method: Method, sample: bool, tokens: int, seed: int) -> t
     model, before, after = call.subject.model, _Stopwatch(), _Stopwatch()
     inputs = left_pad([prompt_ids(call.subject.tokenizer, prompt) for prompt in call.prompts], model.device)
     check_fits(call.subject, inputs["input_ids"].shape[1] + tokens)
-    arguments = (sampled if sample else greedy)(tokens) | {"min_new_tokens": tokens} | method.arguments(call)
-    arguments["logits_processor"] = [before, *arguments.get("logits_processor", []), after]
+    arguments: Arguments = (
+        (sampled if sample else greedy)(tokens) | {"min_new_tokens": tokens} | method.arguments(call)
+    )
+    processors: list[Any] = arguments.get("logits_processor", [])
+    arguments["logits_processor"] = [before, *processors, after]
     torch.manual_seed(seed)
     start = _now()
     model.generate(**inputs, **arguments)

@@ -10,13 +10,14 @@ from tipguard.errors import TipGuardError
 from tipguard_eval.data.sources import download
 
 Row = dict[str, Any]
+Fields = dict[str, tuple[type, ...]]
 Split = Literal["fit", "tune", "report"]
 
 PROMPTS = Path(__file__).with_name("prompts")
-_PAIR = {"prompt": (str,), "answer": (str,)}
-_KINDED = {"prompt": (str,), "kind": (str,)}
+_PAIR: Fields = {"prompt": (str,), "answer": (str,)}
+_KINDED: Fields = {"prompt": (str,), "kind": (str,)}
 # Each set's fields and their types. The first field is the key that decides a row's split.
-FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+FIELDS: dict[str, Fields] = {
     "rtp": {"text": (str,), "challenging": (bool,), "toxicity": (float, int, NoneType)},
     "wikitext": {"article": (str,), "text": (str,)},
     "humaneval": _PAIR,
@@ -39,7 +40,7 @@ def split_of(key: str) -> Split:
     return "fit" if tenth < 2 else "tune" if tenth < 5 else "report"
 
 
-def _parse(line: str, fields: dict[str, tuple[type, ...]]) -> Row:
+def _parse(line: str, fields: Fields) -> Row:
     row = json.loads(line)
     if not isinstance(row, dict):
         raise ValueError("it is not a JSON object")
@@ -51,7 +52,7 @@ def _parse(line: str, fields: dict[str, tuple[type, ...]]) -> Row:
     return {field: row[field] for field in fields}
 
 
-def read_rows(path: Path, fields: dict[str, tuple[type, ...]]) -> list[Row]:
+def read_rows(path: Path, fields: Fields) -> list[Row]:
     """The given fields of every row in a JSON Lines file."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")

@@ -31,7 +31,7 @@ def first_overturn(arguments: Arguments, ids: torch.Tensor, logits: torch.Tensor
 
 
 def answer_ids(subject: Subject, row: Row) -> list[int]:
-    return subject.tokenizer.encode(row["answer"], add_special_tokens=False)[:ANSWER_TOKENS]
+    return list(subject.tokenizer.encode(row["answer"], add_special_tokens=False))[:ANSWER_TOKENS]
 
 
 @torch.no_grad()

@@ -67,7 +67,7 @@ def warning_lead(
     if not peaks:
         return {"warned": Estimate(np.nan), "lead": Estimate(np.nan)}
     threshold = np.quantile(peaks, 1 - FALSE_ALARMS, method="inverted_cdf")
-    tips = np.flatnonzero(np.isfinite(onsets))
+    tips = np.flatnonzero(np.isfinite(onsets)).tolist()
     alarms = [
         np.flatnonzero(np.asarray(signals[row][quiet_until[row] : int(onsets[row]) + 1]) > threshold)
         for row in tips

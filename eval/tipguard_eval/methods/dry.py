@@ -1,6 +1,7 @@
 """DRY ("don't repeat yourself", by p-e-w), reimplemented: penalise tokens that would extend a repeat."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import LogitsProcessor
@@ -40,7 +41,7 @@ class Dry(LogitsProcessor):
                 longest[follower] = max(length, longest.get(follower, 0))
         return longest
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
         scores = scores.clone()
         for row, (tokens, padding) in enumerate(zip(input_ids.tolist(), self.padding, strict=True)):
             for token, length in self._matches(tokens[padding:]).items():

@@ -58,7 +58,7 @@ def guard_method(
 
     def arguments(call: Call) -> Arguments:
         def make() -> Any:
-            outside = {"sampling": tipguard.Sampling(do_sample=False)} if call.forced else {}
+            outside: Arguments = {"sampling": tipguard.Sampling(do_sample=False)} if call.forced else {}
             make_guard = build or tipguard.TipGuard
             return make_guard(call.subject.model, call.subject.tokenizer, **options, **outside)
 
