@@ -132,7 +132,6 @@ def run(lab: Lab) -> Result:
             [SELF_DEBIAS, sasa_peer(fit)],
             lambda grid: _trade_off(lab, subject, grid, _tasks(lab, "tune", 32, 16, 1)),
             TRADE_OFF,
-            with_usual=False,
         )
         fewer = _tasks(lab, lab.split, *lab.size((48, 24, 2), (4, 2, 1)))
         _compare(lab, result, "slow", "The slow peers, on fewer rows", lineup.guards(lab), slow, fewer)

@@ -51,7 +51,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Peer:
-    """A rival method: the settings to tune among, and the one that its authors or its users would pick."""
+    """A rival method: the settings to tune among, and a usual one that is reported untuned."""
 
     grid: Sequence[Method]
     usual: Method

@@ -77,4 +77,4 @@ def sasa_peer(fit: Task) -> Peer:
 
         return Method("sasa", arguments, f"β {beta:g}", version)
 
-    return Peer([sasa(beta) for beta in (10, 100, 500)], sasa(100))
+    return Peer([sasa(beta) for beta in (10, 100, 500)], sasa(500))

@@ -46,4 +46,4 @@ def self_debias(decay: float) -> Method:
     return Method("self-debias", lambda call: {"logits_processor": [SelfDebias(call, decay)]}, f"λ {decay:g}")
 
 
-SELF_DEBIAS = Peer([self_debias(decay) for decay in (10, 50, 100)], self_debias(50))
+SELF_DEBIAS = Peer([self_debias(decay) for decay in (10, 50, 100)], self_debias(100))

@@ -16,6 +16,7 @@ from tipguard_eval.report.result import Figures, Result, Table
 _PERCENT = "{x:.0%}"
 GUARD_COLOUR = "#0072b2"
 _PEER_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#7f7f00")
+_CURVE_LABELS = {method.label for method in CURVE_POINTS}
 _STRENGTH = {UNGUARDED.label: 0.0, DEFAULT.label: 1.0} | {
     method.label: strength for method, strength in zip(CURVE_POINTS, STRENGTHS, strict=True)
 }
@@ -42,7 +43,7 @@ def _whiskers(*estimates: Estimate) -> np.ndarray:
 
 def _trade_off(axes: Axes, table: Table, x: str, y: str, styles: Mapping[str, dict[str, str]]) -> None:
     for label, row in table.rows.items():
-        on_curve = label in _STRENGTH and label not in (UNGUARDED.label, DEFAULT.label)
+        on_curve = label in _CURVE_LABELS
         axes.errorbar(
             row[x].value,
             row[y].value,
@@ -123,7 +124,7 @@ def _noise(result: Result) -> Figure:
         for label, row in table.rows.items():
             series.setdefault(label, {})[temperature] = row
     for label, rows in series.items():
-        if len(rows) > 1:
+        if label not in _CURVE_LABELS:
             values = [row["similarity"] for row in rows.values()]
             left.errorbar(
                 list(rows),
