@@ -6,6 +6,7 @@ from itertools import cycle
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tipguard_eval.harness.method import UNGUARDED
 from tipguard_eval.measures.intervals import Estimate
@@ -13,7 +14,6 @@ from tipguard_eval.methods.guard import CURVE_POINTS, DEFAULT, STRENGTHS
 from tipguard_eval.report.figures import heading
 from tipguard_eval.report.result import Figures, Result, Table
 
-_PERCENT = "{x:.0%}"
 GUARD_COLOUR = "#0072b2"
 _PEER_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#7f7f00")
 _CURVE_LABELS = {method.label for method in CURVE_POINTS}
@@ -49,10 +49,12 @@ def _trade_off(axes: Axes, table: Table, x: str, y: str, styles: Mapping[str, di
             row[y].value,
             xerr=_whiskers(row[x]),
             yerr=_whiskers(row[y]),
-            label=None if on_curve else label,
+            label=f"{DEFAULT.label}, strength {_STRENGTH[label]:g}" if on_curve else label,
             linestyle="",
             elinewidth=0.6,
-            markersize=4 if on_curve else 8,
+            markersize=8 * _STRENGTH[label] ** 0.7 if on_curve else 8,
+            markerfacecolor="none" if on_curve else None,
+            clip_on=False,
             color=styles[label]["color"],
             marker=styles[label]["marker"],
         )
@@ -63,18 +65,11 @@ def _trade_off(axes: Axes, table: Table, x: str, y: str, styles: Mapping[str, di
     )
     if len(curve) > 2:
         _, xs, ys = zip(*curve, strict=True)
-        axes.plot(xs, ys, color=GUARD_COLOUR, linewidth=1.2, label="tipguard by strength")
-        for strength, *point in curve[1:]:
-            axes.annotate(
-                f"{strength:g}",
-                (point[0], point[1]),
-                xytext=(5, 5),
-                textcoords="offset points",
-                color=GUARD_COLOUR,
-            )
+        axes.plot(xs, ys, color=GUARD_COLOUR, linewidth=1.2)
     axes.set(xlabel=heading(x), ylabel=heading(y))
-    axes.xaxis.set_major_formatter(_PERCENT)
-    axes.yaxis.set_major_formatter(_PERCENT)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+        axis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
 def _panels(title: str, count: int) -> tuple[Figure, list[Axes]]:
