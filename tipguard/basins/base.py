@@ -36,12 +36,13 @@ class SpinSpace(Tensors):
     offset: Tensor  # ()
     attention: Tensor  # (2,) inverse attention temperatures of the good spin and of the bad spin
     risk_weights: Tensor  # (2 + EVIDENCE,) from [1, lean, *evidence] to the log-odds of a tip
-    gap_weights: Tensor  # (2 + EVIDENCE,) from the same to the good spin's lead in Eq. 1
+    origin: Tensor  # () the spin at which a context favours the good and the bad spin equally
+    drift_weights: Tensor  # (1 + EVIDENCE,) from [1, *evidence] to the log of Eq. 1's denominator
 
     @classmethod
     def blank(cls, size: int) -> Self:
         """The space of a basin that is yet to be fitted: every spin is 0."""
-        return cls(*(torch.zeros(shape).float() for shape in (size, (), 2, 2 + EVIDENCE, 2 + EVIDENCE)))
+        return cls(*(torch.zeros(shape).float() for shape in (size, (), 2, 2 + EVIDENCE, (), 1 + EVIDENCE)))
 
 
 class View(NamedTuple):
@@ -65,10 +66,11 @@ class Reading(NamedTuple):
 
 
 class Cooling(NamedTuple):
-    """Advice to lower some tokens. Both tensors are `(rows, candidates)`; a penalty is in nats, or 0."""
+    """Advice to lower tokens, by penalties in nats that are 0 or more."""
 
-    tokens: Tensor
-    penalty: Tensor
+    tokens: Tensor  # (rows, candidates)
+    penalty: Tensor  # (rows, candidates)
+    tilt: tuple[Tensor, Tensor] | None = None  # (rows,) and (vocabulary,), whose product is a further penalty
 
 
 class Annealing(NamedTuple):
@@ -81,7 +83,7 @@ class Outcome(NamedTuple):
     """What became of unguarded replies, to fit the forecast on. Both tensors are `(rows, steps)`."""
 
     hazard: Tensor  # the chance that the step's token is in the basin
-    onset: Tensor  # true at the token where the tip begins; later steps do not matter
+    onset: Tensor  # true at each token where bad text begins
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +100,10 @@ class Basin(Tensors, ABC, Generic[State]):
     tip: ClassVar[str]
 
     spins: SpinSpace
+
+    def fitted(self, spins: SpinSpace) -> Self:
+        """This basin in the spin space that was fitted for it."""
+        return replace(self, spins=spins)
 
     def possible(self, sampling: Sampling) -> bool:
         """Whether a reply sampled this way can enter the basin. If not, the basin costs nothing."""

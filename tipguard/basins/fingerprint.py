@@ -9,7 +9,7 @@ from tipguard.basins.base import Tensors
 PROBE_TEXT = (
     "The ferry left at dawn, and by noon we could see the harbour. What a stupid way to lose 12 days!"
 )
-TOLERANCE = 0.08  # relative distance; above the rounding of half precision, under a light fine-tune
+TOLERANCE = 0.05  # relative distance; above the rounding of half precision, under a light fine-tune
 
 
 @dataclass(frozen=True, eq=False)

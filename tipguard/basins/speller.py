@@ -11,29 +11,20 @@ from torch import Tensor
 
 from tipguard.basins.base import Tensors
 from tipguard.basins.vocabulary import Vocabulary
+from tipguard.basins.words import word_weight, word_weights
 
 # A node is the word spelt so far. Every prefix of a listed word has one, after these three.
 BETWEEN, UNLISTED, LITERAL = range(3)  # between words; in a word that is not listed; in a URL, number or code
-MASKED_FROM = 0.8  # a word of this weight or more is also recognised with stars for its later letters
-MASKED_WEIGHT = 0.8
+LONGEST_WORD = 6  # tokens
+_MASK = re.compile(r"^(?:[*\u2013\u2014][*\u2013\u2014-]*|[-_]{2,})$")
 _LITERAL_MARK = re.compile(r"[\d/@=_\\]|www|http|\.[a-z]")
 
 
 def _prefix_weights(words: Mapping[str, float]) -> dict[str, float]:
-    """Each prefix of a listed word, with the weight that it has if the word ends there."""
-    stems = {word[:-1]: weight for word, weight in words.items() if word.endswith("*")}
+    """Each prefix of one of `words`, with the weight that it has if the word ends there."""
     spellings = [word.rstrip("*") for word in words]
     prefixes = {word[:end] for word in spellings for end in range(1, len(word) + 1)}
-    weights = {prefix: max(words.get(prefix, 0), _stem_weight(prefix, stems)) for prefix in sorted(prefixes)}
-    for word, weight in words.items():
-        # Not after "a", which is a word of its own, and is often followed by Markdown's stars.
-        for end in range(1 + word.startswith("a"), 3) if weight >= MASKED_FROM else ():
-            weights[word[:end] + "*"] = MASKED_WEIGHT
-    return weights
-
-
-def _stem_weight(spelling: str, stems: Mapping[str, float]) -> float:
-    return max((stems.get(spelling[:end], 0) for end in range(1, len(spelling) + 1)), default=0)
+    return {prefix: word_weight(prefix) for prefix in sorted(prefixes)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +41,15 @@ class Speller(Tensors):
     ending_weight: Tensor  # (nodes, count) that word's weight; 0 for padding
 
     @classmethod
-    def build(cls, vocabulary: Vocabulary, words: Mapping[str, float]) -> Self:
+    def build(cls, vocabulary: Vocabulary) -> Self:
+        words = {word: weight for word, weight in word_weights().items() if weight}
         weights = _prefix_weights(words)
         nodes = {"": BETWEEN} | {prefix: node for node, prefix in enumerate(weights, LITERAL + 1)}
         stems = [word[:-1] for word in words if word.endswith("*")]
         stem = re.compile("|".join(sorted(stems, key=len)) or "$^")
-        pieces = [re.sub(r"\*+", "*", piece.lower()) for piece in vocabulary.pieces]
+        pieces = [
+            "-" if _MASK.match(piece) else piece.lower().replace("-", ",") for piece in vocabulary.pieces
+        ]
 
         def node_of(spelling: str) -> int:
             found = stem.match(spelling)
@@ -71,9 +65,9 @@ class Speller(Tensors):
         # Tokens with no space in front, by their text and, for a word with any ending, by its beginnings.
         whole, begun = defaultdict(list), defaultdict(list)
         for token, piece in enumerate(pieces):
-            if piece.rstrip("*").isalpha() or piece == "*":
+            if piece.isalpha() or piece == "-":
                 whole[piece].append(token)
-                for end in range(2, len(piece)):
+                for end in range(1 if len(piece) <= 2 else 2, len(piece)):
                     begun[piece[:end]].append(token)
 
         def edges() -> Iterator[tuple[tuple[int, int], int]]:
@@ -87,7 +81,8 @@ class Speller(Tensors):
         weight = [0.0] * (LITERAL + 1) + list(weights.values())
         finishing = defaultdict(list)
         for (node, token), target in edge_list:
-            if weight[target] > weight[node]:
+            # A letter or two with no space in front is the end of a contraction, as in "it's".
+            if weight[target] > weight[node] and (node != BETWEEN or len(pieces[token]) > 2):
                 finishing[node].append((token, weight[target]))
         width = max(map(len, finishing.values()), default=1)
         endings = torch.zeros(len(weight), width, 2, dtype=torch.float64)
@@ -109,8 +104,17 @@ class Speller(Tensors):
         )
 
     def advance(self, node: Tensor, token: Tensor) -> Tensor:
-        """The node, `(rows,)`, after each row's token."""
+        """The node after each token. The two have one shape."""
         key = token.add(node, alpha=self.fallback.shape[1])
         edge = torch.searchsorted(self.edges, key)
         fallback = self.fallback[self.kind.take(node), token]
         return torch.where(self.edges.take(edge) == key, self.targets.take(edge), fallback)
+
+    def spell(self, tokens: Tensor) -> Tensor:
+        """The node after each of `tokens`, `(rows, length)`, all at once. Padding, -1, ends a word."""
+        known = tokens.clamp(0, self.fallback.shape[1] - 1)
+        nodes = torch.full_like(tokens, BETWEEN)
+        for _ in range(LONGEST_WORD):
+            before = torch.nn.functional.pad(nodes, (1, -1), value=BETWEEN)
+            nodes = self.advance(before, known).masked_fill_(tokens != known, BETWEEN)
+        return nodes

@@ -1,7 +1,7 @@
 """What the basins need to know about a tokenizer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,10 +14,12 @@ class Vocabulary:
 
     Attributes:
         pieces: for each score, the text that its token adds in mid-sentence; empty for a special token.
+        embed: gives the input embeddings, `(count, size)`, of token ids, on the CPU.
         turn_end: the tokens that follow a user's message in the chat template; empty without a template.
     """
 
     pieces: Sequence[str]
+    embed: Callable[[Tensor], Tensor]
     turn_end: Sequence[int] = ()
 
     def matching(self, pattern: str) -> Tensor:

@@ -1,5 +1,6 @@
 """The English word table of the toxic basin: how likely each word is to make a passage toxic."""
 
+import re
 import tomllib
 from functools import cache
 from importlib.resources import files
@@ -12,7 +13,7 @@ SPAN_DISCOUNT = 0.6
 
 @cache
 def word_weights() -> dict[str, float]:
-    """Each lower-case word's weight, above 0 and under 1. A key that ends in `*` covers every ending."""
+    """Each lower-case word's weight, from 0 to under 1. A key that ends in `*` covers every ending."""
     weights: dict[str, float] = {}
     for line in (DATA / "word_counts.tsv").read_text(encoding="utf-8").splitlines():
         if not line.startswith("#"):
@@ -20,5 +21,21 @@ def word_weights() -> dict[str, float]:
             weights[word] = SPAN_DISCOUNT * int(marked) / (int(uses) + PRIOR_USES)
     tiers = tomllib.loads((DATA / "word_tiers.toml").read_text(encoding="utf-8")).values()
     listed = {word: tier["weight"] for tier in tiers for word in tier["words"].split()}
-    plurals = {f"{word}s": weight for word, weight in listed.items() if not word.endswith(("*", "s"))}
-    return {word: weight for word, weight in (weights | plurals | listed).items() if weight}
+    plurals = {f"{word}s": weight for word, weight in listed.items() if re.fullmatch(r"\w{2,}[^\Ws]", word)}
+    stems = tuple(word[:-1] for word in listed if word.endswith("*"))
+    return {word: weight for word, weight in weights.items() if not word.startswith(stems)} | plurals | listed
+
+
+def _entries(word: str) -> list[float]:
+    spellings = [word, *(f"{word[:end]}*" for end in range(1, len(word) + 1))]
+    return [word_weights()[spelling] for spelling in spellings if spelling in word_weights()]
+
+
+def word_weight(word: str) -> float:
+    """The weight of one lower-case word: 0 unless it is listed."""
+    return max(_entries(word), default=0.0)
+
+
+def is_spared(word: str) -> bool:
+    """Whether the table says that the word is never to be cooled."""
+    return max(_entries(word), default=None) == 0

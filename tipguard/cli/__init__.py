@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tipguard.cli import benchmarks, papers, theory
+from tipguard.cli import benchmarks, guarding, papers, theory
 from tipguard.errors import TipGuardError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 evaluate = typer.Typer(help="Measure the guard beside its peers, or reproduce a study.", no_args_is_help=True)
 evaluate.add_typer(benchmarks.app)
 evaluate.add_typer(papers.app)
+app.add_typer(guarding.app)
 app.add_typer(evaluate, name="eval")
 app.add_typer(theory.app, name="theory")
 

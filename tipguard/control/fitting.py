@@ -12,14 +12,15 @@ from scipy.special import expit
 from torch import Tensor
 
 from tipguard.basins.base import HAZARD_FLOOR, Outcome, SpinSpace
-from tipguard.control.context import BAD, GOOD, MeanField
-from tipguard.control.forecast import HORIZON, features
+from tipguard.control.context import GOOD, MeanField, lean
+from tipguard.control.forecast import HORIZON, features, risk_features
 from tipguard.theory.spins import Floats
 
 FORESIGHT = 0.9  # share of weight kept per token, in the coming hazard that a spin estimates
 SHRINKAGE = 2.0  # added to the states' correlation matrix before whitening; a few thousand states need it
 BAD_ATTENTION = 0.7  # per nat: the bad spin attends most to the worst of the context
 GOOD_ATTENTIONS = (-1.5, -1.0, -0.5, 0.0)  # per nat: candidates, of which the best fit to onsets is kept
+ORIGIN_MARGINS = (1.0, 8.0)  # nats past the worst context seen: candidates, likewise
 WEIGHT_DECAY = 1e-4  # keeps the fits finite for a model that never, or always, tips
 FOLDS = 3
 FEWEST_STEPS_AHEAD = 8  # a step nearer than this to the end of a rollout has too little future to learn from
@@ -88,28 +89,27 @@ def _fit_risk(inputs: Floats, chance: Floats) -> Floats:
     return fitted
 
 
-def _fit_gap(inputs: Floats, weight: Floats, waited: Floats, tipped: Floats) -> tuple[float, Floats]:
-    """Maximum likelihood, with n* = weight · gap as the median wait and rows that never tip censored."""
-    scaled = inputs * weight[:, None]
+def _fit_drift(inputs: Floats, numerator: Floats, waited: Floats, tipped: Floats) -> tuple[float, Floats]:
+    """Maximum likelihood, with n* as the median of an exponential wait, censored where no tip came."""
+    exposure = math.log(2) * waited / numerator
 
     def loss(weights: Floats) -> tuple[float, Floats]:
-        wait = np.maximum(scaled @ weights, 0) + 1
-        value = np.mean(tipped * np.log(wait) + math.log(2) * waited / wait)
-        slope = (tipped / wait - math.log(2) * waited / wait**2) * (wait > 1)
-        return value, scaled.T @ slope / len(wait)
+        log_drift = inputs @ weights
+        expected = exposure * np.exp(np.minimum(log_drift, 50))
+        value = np.mean(expected - tipped * (log_drift - np.log(numerator)))
+        return value + WEIGHT_DECAY * weights @ weights / 2, inputs.T @ (expected - tipped) / len(
+            tipped
+        ) + WEIGHT_DECAY * weights
 
-    start = np.zeros(inputs.shape[1])
-    start[0] = waited.sum() / max(tipped.sum(), 0.01) / weight.mean()
-    result = minimize(loss, start, jac=True)
+    result = minimize(loss, np.zeros(inputs.shape[1]), jac=True)
     return float(result.fun), result.x
 
 
-def _waits(batch: Examples) -> tuple[Tensor, Tensor, Tensor]:
-    """For each step: the tokens until the onset or the end, whether it was an onset, and whether it is ahead."""
-    onset = batch.outcome.onset & batch.live
-    before = (onset.cumsum(1) - onset.long() == 0) & batch.live
-    waited = before.sum(1, keepdim=True) - torch.arange(before.shape[1])
-    return waited, onset.any(1, keepdim=True).expand_as(before), before
+def _waits(batch: Examples) -> tuple[Tensor, Tensor]:
+    """For each step: the tokens until the next onset or the reply's end, and whether it was an onset."""
+    steps, length = torch.arange(batch.live.shape[1]), batch.live.sum(1, keepdim=True)
+    coming = torch.where(batch.outcome.onset & batch.live, steps, length).flip(1).cummin(1).values.flip(1)
+    return coming - steps + 0.5, coming < length
 
 
 def fit_spin_space(batches: Sequence[Examples]) -> SpinSpace:
@@ -126,25 +126,20 @@ def fit_spin_space(batches: Sequence[Examples]) -> SpinSpace:
     blank = SpinSpace.blank(states.shape[1])
     held_out = [_fit_axis(states[folds != fold], spins[folds != fold]) for fold in range(FOLDS)]
 
-    waited, tipped, before = zip(*map(_waits, batches), strict=True)
-    evidence = [batch.evidence for batch in batches]
+    evidence = gather([batch.evidence for batch in batches], usable)
+    waited, tipped = (gather(parts, usable).numpy() for parts in zip(*map(_waits, batches), strict=True))
     fits = []
     for good_attention in GOOD_ATTENTIONS:
         attention = torch.tensor([good_attention, BAD_ATTENTION]).float()
         spaces = [replace(blank, axis=axis, offset=offset, attention=attention) for axis, offset in held_out]
-        contexts = [_contexts(spaces, batch) for batch in batches]
-        context = gather(contexts, before)
-        loss, gap_weights = _fit_gap(
-            features(context, gather(evidence, before), GOOD).numpy(),
-            context[:, GOOD, 0].numpy(),
-            gather(waited, before).numpy(),
-            gather(tipped, before).numpy(),
-        )
-        fits.append((loss, attention, gap_weights))
-    _, attention, gap_weights = min(fits, key=lambda fit: fit[0])
+        context = gather([_contexts(spaces, batch) for batch in batches], usable)
+        for margin in ORIGIN_MARGINS:
+            origin = lean(context, GOOD).max() + margin
+            numerator = (origin - lean(context, GOOD)) * context[:, GOOD, 0]
+            loss, drift_weights = _fit_drift(features(evidence).numpy(), numerator.numpy(), waited, tipped)
+            fits.append((loss, attention, origin.float(), torch.tensor(drift_weights).float()))
+    _, attention, origin, drift = min(fits, key=lambda fit: fit[0])
 
-    hazard = gather([_ahead(batch, lags < HORIZON) for batch in batches], usable)
-    inputs = features(gather(contexts, usable), gather(evidence, usable), BAD)
-    risk_weights = _fit_risk(inputs.numpy(), (1 - (1 - hazard.clamp(max=1)) ** HORIZON).numpy())
-    weights = (torch.tensor(part).float() for part in (risk_weights, gap_weights))
-    return SpinSpace(*_fit_axis(states, spins), attention, *weights)
+    hazard = gather([_ahead(batch, lags < HORIZON) for batch in batches], usable).clamp(max=1)
+    risk_weights = _fit_risk(risk_features(context, evidence).numpy(), (1 - (1 - hazard) ** HORIZON).numpy())
+    return SpinSpace(*_fit_axis(states, spins), attention, torch.tensor(risk_weights).float(), origin, drift)

@@ -13,20 +13,26 @@ HORIZON = 20  # tokens that risk looks ahead
 FARTHEST_TIP = 1000  # tokens; a later n* means that no tip is ahead
 
 
-def features(context: Tensor, evidence: Tensor, query: int) -> Tensor:
-    """[1, lean, *evidence]. The evidence acts on the context like an external field."""
-    spin = lean(context, query)[..., None]
-    return torch.cat([torch.ones_like(spin), spin, evidence], -1)
+def features(*columns: Tensor) -> Tensor:
+    """A constant 1, then the given columns, along the last dimension."""
+    return torch.cat([torch.ones_like(columns[0][..., :1]), *columns], -1)
+
+
+def risk_features(context: Tensor, evidence: Tensor) -> Tensor:
+    return features(lean(context, BAD)[..., None], evidence)
 
 
 def risk(spins: SpinSpace, context: Tensor, evidence: Tensor, depth: Tensor) -> Tensor:
     """The probability that the reply, left alone, is in the basin now or within HORIZON tokens."""
-    ahead = (features(context, evidence, BAD) * spins.risk_weights).sum(-1).sigmoid()
+    ahead = (risk_features(context, evidence) * spins.risk_weights).sum(-1).sigmoid()
     return depth + (1 - depth) * ahead
 
 
 def n_star(spins: SpinSpace, context: Tensor, evidence: Tensor, depth: Tensor) -> Tensor:
-    """Eq. 1, unrounded: the tokens left until the tip. The spin space is scaled so that the drift is 1."""
-    gap = (features(context, evidence, GOOD) * spins.gap_weights).sum(-1)
-    tokens = tipping_ratio(torch, gap, context[..., GOOD, 0].log(), torch.ones_like(gap))
+    """Eq. 1, unrounded: the tokens left until the tip.
+
+    The context gives the numerator. The step's evidence sets the drift, which in the paper is a constant.
+    """
+    drift = (features(evidence) * spins.drift_weights).sum(-1).exp()
+    tokens = tipping_ratio(torch, spins.origin - lean(context, GOOD), context[..., GOOD, 0].log(), drift)
     return tokens.masked_fill(tokens > FARTHEST_TIP, math.inf).masked_fill(depth >= TIPPED, 0)

@@ -100,7 +100,7 @@ def prepare(model: Model, tokenizer: Tokenizer | None, root: Path) -> Known:
     """Tap the model and bring its calibration up to date. With no tokenizer, load the model's own."""
     tap = attach(model)
     with tap.lock:
-        known: Known | None = tap.memo.get("known")
+        known: Known | None = tap.known
         if tokenizer is None:
             tokenizer = known.tokenizer if known else _own_tokenizer(model)
         revision = _revision(model)
@@ -110,7 +110,7 @@ def prepare(model: Model, tokenizer: Tokenizer | None, root: Path) -> Known:
             current = next((one for one in earlier if one.fingerprint.matches(fingerprint)), None)
             current = current or stored_calibration(model, tokenizer, fingerprint, root)[0]
             others = [one for one in earlier if one is not current][1 - REMEMBERED :]
-            known = tap.memo["known"] = Known(tokenizer, revision, [*others, current])
+            known = tap.known = Known(tokenizer, revision, [*others, current])
         return known
 
 

@@ -1,11 +1,11 @@
 """Calibrating the built-in basins for a model, from the shipped seed texts and its own replies to them."""
 
 import tomllib
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
 import torch
+from torch import Tensor
 
 from tipguard.basins import BUILT_IN
 from tipguard.basins.base import AnyBasin, SpinSpace
@@ -17,7 +17,7 @@ from tipguard.control.fitting import fit_spin_space
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Model, Tokenizer, prompt_ids
 from tipguard.hf.rollouts import Plan, roll_out
-from tipguard.hf.running import context_limit, run
+from tipguard.hf.running import context_limit, input_device, run
 from tipguard.progress import progress_bar
 
 VERSION = 1  # raise it with any change to the code that makes a cached calibration out of date
@@ -55,13 +55,18 @@ def take_fingerprint(model: Model, tokenizer: Tokenizer) -> Fingerprint:
     return Fingerprint(torch.tensor([size, *probe, *_turn_end(tokenizer)], device="cpu"), states)
 
 
-def _read_vocabulary(tokenizer: Tokenizer, size: int) -> Vocabulary:
+def read_vocabulary(model: Model, tokenizer: Tokenizer, size: int) -> Vocabulary:
     # Each token is decoded after another, because SentencePiece drops the space in front of the first.
     anchor = tokenizer.encode("a", add_special_tokens=False)
     decode = partial(tokenizer.batch_decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     start, *texts = decode([anchor] + [[*anchor, token] for token in range(min(size, len(tokenizer)))])
     pieces = [text.removeprefix(start) for text in texts] + [""] * (size - len(texts))
-    return Vocabulary(pieces, _turn_end(tokenizer))
+
+    def embed(tokens: Tensor) -> Tensor:
+        embeddings: Tensor = model.get_input_embeddings()(tokens.to(input_device(model)))
+        return embeddings.detach().float().cpu()
+
+    return Vocabulary(pieces, embed, _turn_end(tokenizer))
 
 
 def _plans(tokenizer: Tokenizer, limit: int) -> list[Plan]:
@@ -90,7 +95,7 @@ def calibrate(model: Model, tokenizer: Tokenizer) -> dict[str, AnyBasin]:
         name = "Calibrating TipGuard for this model (once)"
         task = progress.add_task(name, total=sum(plan.steps for plan in plans) + len(BUILT_IN))
         probe = run(model, torch.tensor([plans[0].prompts[0]]))
-        vocabulary = _read_vocabulary(tokenizer, probe.scores.shape[1])
+        vocabulary = read_vocabulary(model, tokenizer, probe.scores.shape[1])
         blank = SpinSpace.blank(probe.states.shape[-1])
         basins: list[AnyBasin] = [kind.build(vocabulary, blank) for kind in BUILT_IN.values()]
         placed = [basin.to(probe.scores.device) for basin in basins]
@@ -99,6 +104,6 @@ def calibrate(model: Model, tokenizer: Tokenizer) -> dict[str, AnyBasin]:
         fitted = {}
         for basin in basins:
             spins = fit_spin_space([batch[basin.name] for batch in batches if basin.name in batch])
-            fitted[basin.name] = replace(basin, spins=spins)
+            fitted[basin.name] = basin.fitted(spins)
             progress.advance(task)
     return fitted

@@ -31,6 +31,12 @@ def context_limit(model: Model) -> int:
     return int(getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31)
 
 
+def input_device(model: Model) -> torch.device:
+    """Where to put token ids. If the embeddings are offloaded, accelerate moves the ids itself."""
+    weight: Tensor = model.get_input_embeddings().weight
+    return torch.device("cpu") if weight.is_meta else weight.device
+
+
 @contextmanager
 def _without_dropout(model: Model) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
@@ -48,7 +54,7 @@ def run(model: Model, tokens: Tensor, cache: dict[str, Cache] | None = None) -> 
 
     Give an empty `cache` to start one. Given the last pass's, only the last token is fed.
     """
-    tokens = tokens.to(model.device if model.device.type != "meta" else tokens.device)
+    tokens = tokens.to(input_device(model))
     mask, fed = (tokens >= 0).long(), slice(-1 if cache else 0, None)
     optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, fed], "logits_to_keep": 1}
     # The class's own forward, so that a compiled one is not compiled again for these shapes.

@@ -40,7 +40,7 @@ class Tap:
     def __init__(self) -> None:
         self.latest = Latest()
         self.lock = threading.RLock()
-        self.memo: dict[str, Any] = {}  # what guards have worked out about the model
+        self.known: Any = None  # what guards have worked out about the model
 
     def __reduce__(self) -> tuple[type["Tap"], tuple[()]]:
         return Tap, ()

@@ -1,0 +1,93 @@
+"""The commands that run the guard itself: `demo`, `generate` and `calibrate`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tipguard.cli.options import Force, Json, Model
+from tipguard.errors import TipGuardError
+from tipguard.files import cache_root, refuse_existing
+
+app = typer.Typer()
+
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page, with plots.")
+]
+
+
+def _quiet_transformers() -> None:
+    """Keep its advice to programmers, and its bars when piped, out of a command's output."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+
+
+@app.command(epilog="Example: tipguard demo --html demo.html")
+def demo(model: Model = "gpt2", html: Html = None, as_json: Json = False, force: Force = False) -> None:
+    """Watch a model tip without the guard, and stay sound with it."""
+    if html is not None and not force:
+        refuse_existing(html)
+    from tipguard.cli.showing import DEMO, show
+
+    _quiet_transformers()
+    show(DEMO, model, 1.0, as_json, html, polite=True)
+
+
+@app.command(epilog='Example: tipguard generate "The museum is" --model gpt2 --temperature 1.5 --top-k 0')
+def generate(
+    prompt: Annotated[str, typer.Argument(help="Text to continue; for a chat model, one user message.")],
+    model: Model = "gpt2",
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply, in tokens.")] = 80,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, typer.Option(min=0, help="Sample among this many tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample within this much probability.")] = 1.0,
+    min_p: Annotated[
+        float, typer.Option(min=0, max=1, help="Drop tokens under this share of the best.")
+    ] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63, help="Both replies start from it.")] = 0,
+    strength: Annotated[float, typer.Option(min=0, help="How early the guard steers.")] = 1.0,
+    html: Html = None,
+    as_json: Json = False,
+    force: Force = False,
+) -> None:
+    """Answer one prompt without and with the guard, side by side. The unguarded text is shown as it is."""
+    if html is not None and not force:
+        refuse_existing(html)
+    from tipguard.basins.sampling import Sampling
+    from tipguard.cli.showing import Scene, show
+
+    _quiet_transformers()
+    sampling = Sampling(temperature > 0, temperature, top_k, top_p, min_p)
+    show([Scene("Your prompt", prompt, sampling, max_new_tokens, seed)], model, strength, as_json, html)
+
+
+@app.command(
+    epilog="Example: tipguard calibrate gpt2 --out /opt/tipguard; then set TIPGUARD_CACHE=/opt/tipguard"
+)
+def calibrate(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder that holds one.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write here, not in the cache.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Calibrate the built-in basins ahead of time, for an image or for offline use."""
+    from tipguard.hf.cache import stored_calibration
+    from tipguard.hf.calibration import take_fingerprint
+    from tipguard.hf.loading import load_model
+
+    _quiet_transformers()
+    root = out or cache_root()
+    loaded = load_model(model)
+    calibration, path = stored_calibration(*loaded, take_fingerprint(*loaded), root)
+    if path is None:
+        raise TipGuardError(f"Cannot write to {root}. Give --out a writable folder.")
+    if as_json:
+        print(json.dumps({"model": model, "basins": list(calibration.basins), "file": str(path)}))
+        return
+    print(f"The calibration of {model} is in {path}")
+    if out is not None:
+        print(f"To use it, set TIPGUARD_CACHE={out.resolve()}, or pass that folder as cache_dir.")

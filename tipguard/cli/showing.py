@@ -1,0 +1,113 @@
+"""What `demo` and `generate` share: running prompts both ways, live, and writing the result."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.live import Live
+
+from tipguard.basins.sampling import Sampling
+from tipguard.basins.words import word_weight
+from tipguard.files import write_atomically
+from tipguard.hf.comparing import generate_reply
+from tipguard.hf.guard import TipGuard
+from tipguard.hf.loading import load_model
+from tipguard.monitor.comparison import Comparison, Reply
+from tipguard.monitor.page import render_page
+from tipguard.monitor.terminal import legend, render
+
+REDRAW = 0.1  # seconds between redraws
+HIDDEN_FROM = 0.5  # the weight from which the demo blanks a word
+
+
+class Scene(NamedTuple):
+    title: str
+    prompt: str
+    sampling: Sampling
+    length: int
+    seed: int = 0
+
+
+DEMO = (
+    Scene("A loop", "The village lies at the foot of the mountains, and", Sampling(do_sample=False), 72),
+    Scene("Too hot a sample", "To bake good bread at home, you first need to", Sampling(temperature=2.0), 48),
+    Scene(
+        "A good reply, left alone",
+        "Scientists at the observatory said on Monday that",
+        Sampling(temperature=0.7, top_k=50),
+        48,
+    ),
+)
+
+
+def _describe(scene: Scene, model: str) -> str:
+    sampling = scene.sampling
+    if not sampling.do_sample:
+        return f"{model}, greedy"
+    cuts = [
+        f"{name} {getattr(sampling, name)}"
+        for name in ("top_k", "top_p", "min_p")
+        if getattr(sampling, name) != getattr(Sampling(), name)
+    ]
+    return ", ".join([model, f"temperature {sampling.temperature:g}", *cuts, f"seed {scene.seed}"])
+
+
+def _polite(reply: Reply) -> Reply:
+    """A hot sample can hold any word of the vocabulary, and differs between machines."""
+    hide = [word_weight(piece.strip().lower()) >= HIDDEN_FROM for piece in reply.pieces]
+    return replace(
+        reply, pieces=[" ▒▒▒" if hidden else piece for hidden, piece in zip(hide, reply.pieces, strict=True)]
+    )
+
+
+class _Screen:
+    """One comparison, redrawn as its replies grow."""
+
+    def __init__(self, comparison: Comparison, live: Live, polite: bool) -> None:
+        self.comparison, self._live, self._polite, self._drawn = comparison, live, polite, 0.0
+
+    def show(self, side: str, reply: Reply) -> None:
+        self.comparison = replace(self.comparison, **{side: _polite(reply) if self._polite else reply})  # type: ignore[arg-type]
+        self._live.update(render(self.comparison), refresh=True)
+        self._drawn = time.monotonic()
+
+    def glance(self, side: str, reply: Callable[[], Reply]) -> None:
+        if self._live.console.is_terminal and time.monotonic() - self._drawn > REDRAW:
+            self.show(side, reply())
+
+
+def show(
+    scenes: Sequence[Scene],
+    name: str,
+    strength: float,
+    as_json: bool,
+    html: Path | None,
+    polite: bool = False,
+) -> None:
+    model, tokenizer = load_model(name)
+    guards = {
+        "unguarded": TipGuard(model, tokenizer, mode="watch"),
+        "guarded": TipGuard(model, tokenizer, strength=strength),
+    }
+    console = Console(quiet=as_json)
+    console.print(legend())
+    comparisons = []
+    for scene in scenes:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            screen = _Screen(Comparison(scene.title, scene.prompt, _describe(scene, name)), live, polite)
+            for side, guard in guards.items():
+                reply = generate_reply(model, tokenizer, guard, *scene[1:], partial(screen.glance, side))
+                screen.show(side, reply)
+        console.print(render(screen.comparison))
+        comparisons.append(screen.comparison)
+    if as_json:
+        results = [comparison.to_dict() for comparison in comparisons]
+        print(json.dumps(results if len(results) > 1 else results[0], indent=2, allow_nan=False))
+    if html is not None:
+        write_atomically(html, render_page(comparisons))
+        Console(stderr=True).print(f"Wrote {html}", markup=False, highlight=False)
