@@ -47,6 +47,7 @@ def head(
 
     The spins file may also hold the head's matrices, as "w_q" and "w_k".
     """
+    from tipguard.progress import progress_bar
     from tipguard_eval.papers import summaries
     from tipguard_eval.papers.figures.head import robustness, tips
     from tipguard_eval.papers.head import Spins, paper_examples, study_head
@@ -54,7 +55,9 @@ def head(
 
     delivery = Delivery("head", {"head-tips": tips, "head-robustness": robustness}, out, force)
     named = Spins.read(spins)
-    result = study_head(named, named.names[0] if prompt is None else prompt, steps, temperature, lift, seed)
+    opening = named.names[0] if prompt is None else prompt
+    with progress_bar() as bar:
+        result = study_head(named, opening, steps, temperature, lift, seed, bar)
     result["examples"] = paper_examples(steps) if spins is None and prompt is None else {}
     delivery.deliver(result, summaries.head, as_json)
 
@@ -85,6 +88,7 @@ def layers(
     force: Force = False,
 ) -> None:
     """Many layers: token paths, and the giant cluster of Eq. 2 in simulation and in a real model."""
+    from tipguard.progress import progress_bar
     from tipguard_eval.papers import summaries
     from tipguard_eval.papers.figures.layers import layers as draw
     from tipguard_eval.papers.head import Spins
@@ -98,11 +102,9 @@ def layers(
     delivery = Delivery("layers", {"layers": draw}, out, force)
     passage = read_text(text) if text else PASSAGE
     species = read_population(population) if population else example_population()
-    result: dict[str, Any] = {
-        "paths": study_paths(Spins.read(spins), depth, residual, spread, seed),
-        "model": None,
-    }
-    result["clusters"] = study_clusters(species, seed)
+    with progress_bar() as bar:
+        paths = study_paths(Spins.read(spins), depth, residual, spread, seed, bar)
+        result = {"paths": paths, "clusters": study_clusters(species, seed, bar), "model": None}
     if model:
         from tipguard_eval.harness.subject import Subject
         from tipguard_eval.papers.model_layers import study_model_layers

@@ -62,7 +62,7 @@ def _workbook_references(path: Path, profiles: int) -> list[Row]:
     if len(texts) != profiles:
         raise TipGuardError(
             f"{path} has {len(texts)} rows, but the AI workbooks have {profiles} profiles. Cell A1 must hold "
-            "the text of profile 1, and so on: remove any title, header or empty row."
+            "the text of profile 1, and so on, on the first sheet, with no title, header or empty row."
         )
     return [Row(f"{path}, row {n}", {"profile": str(n), "text": text}) for n, text in enumerate(texts, 1)]
 

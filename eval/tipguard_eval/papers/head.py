@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from rich.progress import Progress
 
 from tipguard.errors import TipGuardError
 from tipguard.theory.head import Head, Intervention
@@ -91,12 +92,12 @@ def trace(spins: Spins, prompt: str, steps: int) -> dict[str, Any]:
     }
 
 
-def _matrices(head: Head, steps: int, seed: int) -> dict[str, Any]:
+def _matrices(head: Head, steps: int, seed: int, bar: Progress) -> dict[str, Any]:
     """The same prompt under random W_q and W_k: the count of tokens before the last tip."""
     random, size = np.random.default_rng(seed), head.prompt.shape[1]
     printed = Head(head.prompt, head.vocabulary).predict(steps)
     predicted, observed = [], []
-    for _ in range(MATRIX_DRAWS):
+    for _ in bar.track(range(MATRIX_DRAWS), description="Random matrices"):
         varied = Head(head.prompt, head.vocabulary, *near_identity((2,), size, MATRIX_SPREAD, random))
         predicted.append(varied.predict(steps))
         observed.append(_observed(varied, steps))
@@ -127,13 +128,17 @@ def _tips(
 
 
 def study_head(
-    spins: Spins, prompt: str, steps: int, temperature: float, lift: float, seed: int
+    spins: Spins, prompt: str, steps: int, temperature: float, lift: float, seed: int, bar: Progress
 ) -> dict[str, Any]:
     """Everything about one prompt. The reply's last tip names the good and the bad spin."""
     require_within("The temperature", temperature, 0, MAX_COMPONENT)
     require_within("The lift", lift, 0, MAX_COMPONENT)
     head = spins.head(prompt)
-    result = {"trace": trace(spins, prompt, steps), "matrices": _matrices(head, steps, seed), "tip": None}
+    result = {
+        "trace": trace(spins, prompt, steps),
+        "matrices": _matrices(head, steps, seed, bar),
+        "tip": None,
+    }
     runs = _observed(head, steps)
     if len(runs) < 2:
         return result
@@ -156,7 +161,7 @@ def study_head(
             "lift": lift,
             "remedies": {
                 name: [_tips(head, bad, steps, heat, remedy, seed) for heat in (0, temperature)]
-                for name, remedy in remedies.items()
+                for name, remedy in bar.track(remedies.items(), description="Remedies")
             },
         }
     }

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich.progress import Progress
 from scipy.spatial.distance import pdist
 
 from tipguard.errors import TipGuardError
@@ -38,16 +39,17 @@ def read_population(path: Path) -> Population:
     return Population(sizes, stages)
 
 
-def study_paths(spins: Spins, layers: int, residual: float, spread: float, seed: int) -> dict[str, Any]:
+def study_paths(
+    spins: Spins, layers: int, residual: float, spread: float, seed: int, bar: Progress
+) -> dict[str, Any]:
     """Fig. 4a: one draw of the layers' matrices in full, and how often each pair fuses over many draws."""
     if spins.values.shape[1] < 3:
         raise TipGuardError(
             "Layer normalisation leaves smaller spins no freedom. Give spins of size 3 or more."
         )
     path = layer_paths(spins.values, layers, residual, spread, seed)
-    ends = (
-        layer_paths(spins.values, layers, residual, spread, seed + draw)[-1] for draw in range(PATH_DRAWS)
-    )
+    draws = bar.track(range(PATH_DRAWS), description="Token paths")
+    ends = (layer_paths(spins.values, layers, residual, spread, seed + draw)[-1] for draw in draws)
     fused = np.array([pdist(end) for end in ends]) < pdist(path[0])
     return {
         "names": spins.names,
@@ -59,11 +61,12 @@ def study_paths(spins: Spins, layers: int, residual: float, spread: float, seed:
     }
 
 
-def study_clusters(population: Population, seed: int) -> dict[str, Any]:
+def study_clusters(population: Population, seed: int, bar: Progress) -> dict[str, Any]:
     """Fig. 4b–c: Eq. 2 and L_c, against direct simulations."""
     layers = np.unique(np.linspace(0, population.layers, CURVE_POINTS).astype(int)).tolist()
     predicted = population.predict(layers)
-    simulated = np.array([population.simulate(layers, seed + run) for run in range(SIMULATIONS)])
+    runs = bar.track(range(SIMULATIONS), description="Cluster simulations")
+    simulated = np.array([population.simulate(layers, seed + run) for run in runs])
     return {
         "sizes": population.sizes,
         "stage_ends": population.ends,

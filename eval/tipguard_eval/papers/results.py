@@ -28,7 +28,10 @@ class Delivery:
 
     def deliver(self, result: Result, summarise: Callable[[Result], list[str]], as_json: bool) -> None:
         """Print first and write the data next, so that a failure further on loses as little as it can."""
-        print(to_json(result) if as_json else "\n".join(summarise(result)), flush=True)
+        text = to_json(result) if as_json else "\n".join(summarise(result))
+        encoding = sys.stdout.encoding or "utf-8"
+        # A pipe on Windows may not take β or T′.
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
         if self.outputs.folder is None:
             print("Pass --out DIR to write the figures and the data.", file=sys.stderr)
             return

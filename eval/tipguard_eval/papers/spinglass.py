@@ -26,7 +26,7 @@ PAPER_MULTIMODAL = ((0, 1), (0.5, 1.25), (1.25, 2), (1.5, 2))
 THINNING = 10
 SIGNIFICANCE = 0.05
 CHECK_CHAINS = 4
-NULL_DRAWS = 2000
+NULL_DRAWS = 4000
 MAX_BETAS = 12
 # Spin components drawn in one run, which is about half an hour of one core.
 MAX_WORK = 50_000_000_000
@@ -91,7 +91,9 @@ def study_overlaps(grid: Grid, seed: int, bar: Progress) -> dict[str, Any]:
     peaks, p_values = _verdicts(samples)
     # The cosine of two uniform directions has this law exactly.
     half = (glass.m - 1) / 2
-    null_peaks, null_p = _verdicts(2 * glass.random.beta(half, half, (NULL_DRAWS, samples.shape[-1])) - 1)
+    null_peaks, null_p = _verdicts(
+        2 * np.random.default_rng(seed).beta(half, half, (NULL_DRAWS, samples.shape[-1])) - 1
+    )
     flagged = np.array([tuple(cell) in PAPER_MULTIMODAL for cell in grid.cells])
     groups = {
         "the paper's multimodal cells": (peaks[:, flagged], p_values[:, flagged]),

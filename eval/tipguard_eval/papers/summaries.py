@@ -144,12 +144,13 @@ def _transition(result: Result) -> list[str]:
     bootstrap, largest = result["bootstrap"], result["wasserstein_consecutive"].argmax()
     (start, end), (low, high) = result["transition"], bootstrap["transition"]
     return [
+        f"Critical temperature: {_critical(result)}",
         f"Transition: T = {start:g} to {end:g} (95%: {low:g} to {high:g}; the same pair in "
         f"{bootstrap['same_transition']:.0%} of {bootstrap['resamples']} resamples)",
-        "Wasserstein distance across it: {:.4f} (95%: {:.4f} to {:.4f})".format(
+        "  Wasserstein distance across it: {:.4f} (95%: {:.4f} to {:.4f})".format(
             result["wasserstein_consecutive"][largest], *bootstrap["wasserstein_consecutive"][largest]
         ),
-        f"Critical temperature: {_critical(result)}",
+        *([] if bootstrap["settled"] else ["  That pair is not settled: locating it takes more samples."]),
     ]
 
 
@@ -188,7 +189,7 @@ def flitz(result: Result) -> list[str]:
         f"At the lowest T, a text scores {control['matched_mean']:.3f} against its own human text and "
         f"{control['mismatched_mean']:.3f} against the others.",
         f"Two human texts score {result['human_human']['mean']:.3f} on average.",
-        *(_survey(result["survey"]) if result["survey"] else []),
+        *(_survey(result["survey"]) if result["survey"] else ["The folder holds no survey."]),
         *_speed(result, "a TfidfVectorizer for each pair"),
     ]
 
@@ -208,7 +209,7 @@ def sweep(result: Result) -> list[str]:
     return [
         *_table(header, zip(*values, strict=True))[1:],
         *_transition(result),
-        *([f"With the guard: {_critical(guarded)}"] if guarded else []),
+        *([f"Critical temperature with the guard: {_critical(guarded)}"] if guarded else []),
     ]
 
 

@@ -57,7 +57,8 @@ def _arm(
         samples = sweep.samples if temperature else 1
         decoding = sampled(sweep.tokens, temperature, top_k=0) if temperature else greedy(sweep.tokens)
         name = f"T = {temperature:.3f} ({index + 1} of {len(temperatures)})"
-        batch = generate(subject, method, Task(name, prompts, decoding, samples, sweep.seed << 20 | index))
+        # Every temperature gets the same random numbers, so that neighbours differ by less noise.
+        batch = generate(subject, method, Task(name, prompts, decoding, samples, sweep.seed))
         written = [reply.text for reply in batch]
         replies += [
             Reply(str(r.cluster + 1), temperature, str(n % samples + 1), r.text) for n, r in enumerate(batch)

@@ -175,8 +175,9 @@ def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ())
     for column in columns:
         if header.count(column) != 1:
             count = "more than one" if column in header else "no"
+            where = "Its first sheet's" if kind == ".xlsx" else "Its"
             raise TipGuardError(
-                f"{path} has {count} column {column!r}. Its header needs: {', '.join(columns)}."
+                f"{path} has {count} column {column!r}. {where} header needs: {', '.join(columns)}."
             )
     table = []
     for number, row in enumerate(rows[start + 1 :], start + (1 if kind == ".jsonl" else 2)):

@@ -90,10 +90,13 @@ def _bootstrap(scores: _Scores, observed: int, seed: int) -> dict[str, Any]:
         distances.append(consecutive_distances(groups))
         means.append(np.array([group.mean() for group in groups]))
     largest = np.argmax(distances, axis=1)
+    low, high = interval(largest).astype(int)
     return {
         "resamples": RESAMPLES,
         "same_transition": np.mean(largest == observed),
-        "transition": temperatures[interval(largest).astype(int) + np.array([0, 1])],
+        # Pure noise often gives one pair a majority, so the interval must end at the neighbouring pairs.
+        "settled": count > 1 and observed - 1 <= low and high <= observed + 1,
+        "transition": temperatures[[low, high + 1]],
         "critical_temperature": interval([critical_temperature(temperatures, mean) for mean in means]),
         "mean_cosine": interval(means),
         "wasserstein_consecutive": interval(distances),

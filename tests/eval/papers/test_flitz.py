@@ -134,6 +134,8 @@ def test_a_planted_transition_is_found_and_noise_gives_a_wide_interval():
     assert planted["critical_temperature"] == pytest.approx(0.64, abs=0.02)
     flat = analyse_transition(replies, noise)
     assert flat["critical_temperature"] == math.inf
+    assert planted["bootstrap"]["settled"]
+    assert not flat["bootstrap"]["settled"]
     assert np.ptp(flat["bootstrap"]["transition"]) > 0.5
 
 

@@ -6,6 +6,7 @@ from scipy.stats import kstest
 
 from tipguard import TipGuardError
 from tipguard.theory.spinglass import SpinGlass, overlap
+from tipguard_eval.papers import spinglass
 from tipguard_eval.papers.speed import scipy_overlaps
 
 
@@ -54,14 +55,15 @@ def test_layers_on_the_users_population(tmp_path, command):
     assert (tmp_path / "layers.png").exists()
 
 
-def test_spinglass_sets_a_sweep_beside_the_transition(tmp_path, command):
+def test_spinglass_sets_a_sweep_beside_the_transition(tmp_path, command, monkeypatch):
+    monkeypatch.setattr(spinglass, "NULL_DRAWS", 50)
     sweep = write(tmp_path / "$a_$.json", {"temperatures": [0, 1, 3], "mean_cosine": [0.4, 0.4, 0]})
     small = ["--bipartite", "30,20", "--points", 2, "--betas", "0,1", "--steps", 200, "--replicates", 3]
     output = command("theory", "spinglass", *small, "--sweep", sweep, "--out", tmp_path)
     assert "Measured T_c of '$a_$': 2.00" in output
     result = json.loads((tmp_path / "spinglass.json").read_text())
     assert result["sweeps"][0]["reduced_temperature"] == [0, 0.5, 1.5]
-    assert [rate["n"] for rate in result["overlaps"]["rates"].values()] == [3, 9, 2000]
+    assert [rate["n"] for rate in result["overlaps"]["rates"].values()] == [3, 9, 50]
     assert len(list(tmp_path.glob("spinglass-*.png"))) == 3
 
 

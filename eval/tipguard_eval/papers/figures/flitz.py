@@ -38,10 +38,14 @@ def _curves(axes: Any, arms: dict[str, Result]) -> None:
             panel.plot(x, arm[key], ".-", **style)
             panel.fill_between(x, *arm["bootstrap"][key].T, color=colour, alpha=0.2, linewidth=0)
         axes[2].plot(temperatures, arm["wasserstein_to_baseline"], ".-", **style)
+    first = next(iter(arms.values()))
     for panel in axes[:3]:
-        panel.axvspan(*next(iter(arms.values()))["transition"], color=FAINT, alpha=0.2, linewidth=0)
+        if first["bootstrap"]["settled"]:
+            panel.axvspan(*first["transition"], color=FAINT, alpha=0.2, linewidth=0, label="transition")
+        if np.isfinite(first["critical_temperature"]):
+            panel.axvline(first["critical_temperature"], color="black", linestyle=":", label="critical T")
         panel.set_ylim(bottom=0)
-    label(axes[0], "Similarity, with 95% interval (grey: transition)", TEMPERATURE, "Mean cosine")
+    label(axes[0], "Similarity, with 95% interval", TEMPERATURE, "Mean cosine")
     label(axes[1], "Between consecutive temperatures", TEMPERATURE, "Wasserstein distance")
     label(axes[2], "To the lowest temperature", TEMPERATURE, "Wasserstein distance")
 
@@ -62,7 +66,7 @@ def sweep(result: Result) -> Any:
     for index, ((name, arm), colour) in enumerate(zip(arms.items(), (GOOD, GUARDED), strict=False)):
         axes[3].plot(arm["temperatures"], arm["words"], ".-", color=colour, label=name)
         _densities(axes[4 + index], arm, f"Kernel density estimates, {name}")
-    axes[3].set_ylim(bottom=0)
+    axes[3].set_ylim(0, 1.1 * axes[3].get_ylim()[1])
     label(axes[3], "Length of the replies", TEMPERATURE, "Mean words")
     if len(arms) == 1:
         axes[5].remove()

@@ -23,7 +23,10 @@ def transition(result: Result) -> Any:
     energy.plot(reduced, model["printed"]["energy"], "x", color=BAD, label="printed Gibbs step")
     for sweep in result["sweeps"]:
         order.plot(
-            sweep["reduced_temperature"], sweep["order"], ".-", label=f"similarity: {sweep['name'][-36:]}"
+            sweep["reduced_temperature"],
+            sweep["order"],
+            ".-",
+            label=f"{sweep['name'].rpartition('/')[2][:24]} (measured)",
         )
     label(energy, "Bipartite model, sizes {} and {}".format(*model["sizes"]), "T / T_c", "⟨H⟩ per spin")
     measure = "Order q, or similarity / cold level" if result["sweeps"] else "Order q"
