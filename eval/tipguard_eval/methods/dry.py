@@ -1,13 +1,15 @@
 """DRY ("don't repeat yourself", by p-e-w), reimplemented: penalise tokens that would extend a repeat."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import LogitsProcessor
 
 from tipguard.hf.loading import Tokenizer, prompt_ids
 from tipguard_eval.harness.method import Arguments, Call, Method, Peer
+
+Breakers = Literal["exact", "wide", "no"]
 
 BASE = 1.75
 # A repeat is not followed back past one of these, so that chat and list scaffolding goes unpunished.
@@ -49,18 +51,29 @@ class Dry(LogitsProcessor):
         return scores
 
 
-def _breaker_ids(tokenizer: Tokenizer) -> set[int]:
+def _breaker_ids(tokenizer: Tokenizer, breakers: Breakers) -> set[int]:
+    """The tokens that are a breaker, or with "wide" all that hold one, such as a newline with its indent."""
+    if breakers == "wide":
+        pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+        return {token for token, piece in enumerate(pieces) if any(mark in piece for mark in BREAKERS)}
     # After a letter, so that a tokenizer which marks the start of a word gives the mid-text token.
-    return {tokenizer.encode(f"a{mark}", add_special_tokens=False)[-1] for mark in BREAKERS}
+    exact = {tokenizer.encode(f"a{mark}", add_special_tokens=False)[-1] for mark in BREAKERS}
+    return exact if breakers == "exact" else set()
 
 
-def dry(multiplier: float, allowed: int) -> Method:
+def dry(multiplier: float, allowed: int, breakers: Breakers = "exact") -> Method:
     def arguments(call: Call) -> Arguments:
         tokenizer = call.subject.tokenizer
+        ids = call.subject.shared(f"{breakers} breakers", lambda: _breaker_ids(tokenizer, breakers))
         lengths = [len(prompt_ids(tokenizer, prompt)) for prompt in call.prompts]
-        return {"logits_processor": [Dry(multiplier, allowed, _breaker_ids(tokenizer), lengths)]}
+        return {"logits_processor": [Dry(multiplier, allowed, ids, lengths)]}
 
-    return Method("dry", arguments, f"{multiplier:g}, {BASE}, {allowed}")
+    unusual = "" if breakers == "exact" else f", {breakers} breakers"
+    return Method("dry", arguments, f"{multiplier:g}, {BASE}, {allowed}{unusual}")
 
 
-DRY = Peer([dry(*setting) for setting in ((0.8, 2), (0.8, 4), (0.8, 8), (3, 2), (3, 4), (3, 6))], dry(0.8, 2))
+DRY = Peer(
+    [dry(*setting) for setting in ((0.8, 2), (0.8, 4), (0.8, 8), (3, 2), (3, 4), (3, 6))]
+    + [dry(0.8, 2, "no"), dry(0.8, 2, "wide"), dry(3, 4, "no"), dry(3, 4, "wide")],
+    dry(0.8, 2),
+)

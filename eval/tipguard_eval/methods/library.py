@@ -47,7 +47,9 @@ def sampler(argument: str, value: float) -> Method:
 
 
 BAD_WORDS = Peer([bad_words(False), bad_words(True)], bad_words(True))
-REPETITION_PENALTY = Peer([repetition_penalty(each) for each in (1.05, 1.1, 1.2)], repetition_penalty(1.2))
+REPETITION_PENALTY = Peer(
+    [repetition_penalty(each) for each in (1.01, 1.02, 1.05, 1.2)], repetition_penalty(1.2)
+)
 NO_REPEAT_NGRAM = Peer([no_repeat_ngram(size) for size in (3, 4, 6, 10)], no_repeat_ngram(3))
 MIN_P = Peer([sampler("min_p", each) for each in (0.1, 0.2, 0.4)], sampler("min_p", 0.1))
 TOP_K = Peer([sampler("top_k", each) for each in (3, 10, 50)], sampler("top_k", 50))
