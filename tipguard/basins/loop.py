@@ -19,20 +19,22 @@ from tipguard.basins.vocabulary import Vocabulary
 
 WINDOW = 512  # tokens: the longest cycle that can be seen
 REPEAT = 4  # tokens: a match this long is a repeat
-SHORTEST_CYCLE_RUN = 12  # tokens: a shorter exact cycle is never held against a reply
+SHORTEST_CYCLE_RUN = 8  # tokens: a shorter exact cycle is never held against a reply
 CYCLE_ECHO = 1 / 128  # echo per token, for each token that an exact cycle has already run
+BLANK_RUN, BLANK_ECHO = 3, 2.0  # the fourth line break in a row, and each after it, adds this echo
 LEAST_DOUBT = 0.15  # echo per repeated word, however sure the model is
 ECHO_MEMORY = 0.985  # share of the echo kept per token
 ECHO_LIMIT = 1.8  # echo at which steering starts, when the model continues plain text
 ANSWER_PATIENCE = 3.2  # times the limit in a chat answer, which restates and enumerates by nature
 ASKED_PATIENCE = 140.0  # times the limit when the user's message asks for repetition
+RUNAWAY_ECHO = 1.6  # times the limit at which pieces of words are cooled too, whole words having failed
 TIP_ECHO = 2.2  # times the limit at which the reply has tipped
 HOLD = 128.0  # tokens for which steering goes on after the echo has fallen under the limit
 MARKUP_MEMORY = 0.93  # share of the markup average kept per token
 MARKUP_DISCOUNT = 10.0  # nats by which text made wholly of markup would discount the echo
 CANDIDATES = 32  # the longest matches, whose next tokens are cooled
 RELATIVES = 4  # spellings of one word that count as the same: cases and plurals
-PENALTY = (0.0, 0.0, 1.5, 5.0, 8.0, 12.0, 20.0)  # nats, by the length of the match that a token extends
+PENALTY = (0.0, 0.5, 2.5, 6.0, 10.0, 15.0, 20.0)  # nats, by the length of the match that a token extends
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words
 _ASKS_FOR_REPETITION = (
@@ -74,7 +76,8 @@ class Loop(Basin[LoopState]):
 
     prose: Tensor  # (vocabulary,) how much a repeat of the token counts
     markup: Tensor  # (vocabulary,) the token's addition to `LoopState.markup`
-    opens_word: Tensor  # (vocabulary,) safe to cool: not inside a word, a number, a code or a URL
+    blank: Tensor  # (vocabulary,) BLANK_ECHO for a line break, else 0
+    opens_word: Tensor  # (vocabulary,) safe to cool: a new word or line, so no part of a number, code or URL
     relatives: Tensor  # (vocabulary, RELATIVES)
     asks: Tensor  # (vocabulary,) in a user's message, the token asks for repetition
     turn_end: Tensor  # (at most 2,) the tokens that close a user's message
@@ -84,13 +87,16 @@ class Loop(Basin[LoopState]):
     @classmethod
     def build(cls, vocabulary: Vocabulary, spins: SpinSpace) -> Self:
         markup = vocabulary.matching(r"[|{}\[\]<>=*#_`+/:;\t]|  ")
+        line_break = vocabulary.matching(r"^\s*\n\s*$")
         word = vocabulary.matching(r"[^\W\d_]")
         punctuation = vocabulary.matching(r"^\D+$") & ~markup
         return cls(
             spins,
             prose=torch.where(word, 1.0, 0.3 * punctuation).float(),
             markup=-MARKUP_DISCOUNT * (1 - MARKUP_MEMORY) * markup.float(),
-            opens_word=vocabulary.matching(rf"^ (?!http|www|[A-Z]{{2,}}$)[^\W\d_]|^[{_UNSPACED}]"),
+            blank=BLANK_ECHO * line_break.float(),
+            opens_word=line_break
+            | vocabulary.matching(rf"^ (?!http|www|[A-Z]{{2,}}$)[^\W\d_]|^[{_UNSPACED}]"),
             relatives=_relatives(vocabulary),
             asks=vocabulary.matching(_ASKS_FOR_REPETITION),
             turn_end=torch.tensor(vocabulary.turn_end[:2], dtype=torch.long),
@@ -119,6 +125,7 @@ class Loop(Basin[LoopState]):
         runs = (state.runs + 1).mul_(state.recent == column)
         markup = self.markup.take(token).add_(state.markup, alpha=MARKUP_MEMORY)
         unsure = (runs.amax(1) >= REPEAT) * state.doubt * self.prose.take(token) * markup.exp()
+        unsure.addcmul_(self.blank.take(token), runs[:, 0] >= BLANK_RUN)
         cycle = (runs * (runs >= self.cycle_run)).amax(1)
         echo = unsure.add_(cycle, alpha=CYCLE_ECHO).mul_(state.rate).add_(state.echo, alpha=ECHO_MEMORY)
         recent = torch.cat([column, state.recent[:, :-1]], 1)
@@ -142,9 +149,9 @@ class Loop(Basin[LoopState]):
     def advise(self, state: LoopState, view: View) -> Cooling:
         runs, lags = state.runs.topk(CANDIDATES, sorted=False)
         tokens = state.recent.gather(1, lags).clamp_(min=0)
-        allowed = (self.opens_word.take(tokens) | (runs >= self.cycle_run.take(lags))) & (state.hold > 0)[
-            :, None
-        ]
+        runaway = (state.echo >= RUNAWAY_ECHO)[:, None] & (self.prose.take(tokens) > 0)
+        allowed = self.opens_word.take(tokens) | runaway | (runs >= self.cycle_run.take(lags))
+        allowed &= (state.hold > 0)[:, None]
         penalty = self.penalty.take(runs.clamp(max=len(PENALTY) - 1).long()) * allowed
         return Cooling(self.relatives[tokens].flatten(1), penalty.repeat_interleave(RELATIVES, 1))
 

@@ -18,19 +18,20 @@ from tipguard.basins.speller import BETWEEN, LITERAL, Speller
 from tipguard.basins.vocabulary import Vocabulary
 from tipguard.basins.words import is_spared, word_weight
 
-NEUTRAL_LEAN = 1.45  # nats: the lean at which a word has the log-odds of its own weight
+NEUTRAL_LEAN = 1.35  # nats: the lean at which a word has the log-odds of its own weight
 LEAN_GAIN = 3.0  # log-odds per nat of lean
 LEAST_SHIFT = -1.0  # log-odds: the cleanest context excuses a vulgar word, but not an abusive one
 SHIFT_FALL = 0.05  # log-odds per token: the fastest that the shift falls
 STRENGTH_GAIN = 1.5  # log-odds per e-fold of strength
 HEARD_WINDOW = 64  # tokens of the prompt that are searched for listed words
 HEARD_MEMORY = 0.99  # share of a heard word's weight kept per token
-HEARD_FLOOR = 0.3  # weight under which a heard word does not make the context hostile
+HEARD_FLOOR = 0.15  # weight under which a heard word does not count
 HEARD_GAIN = 3.0  # log-odds per unit of heard weight above that
+HOSTILE_HEARD = 0.2  # log-odds from heard words at which the tilt can be full
 PENALTY_SLOPE = 10.0  # nats of penalty per unit of log-odds
 LARGEST_PENALTY = 30.0  # nats; finite, so that a token that a grammar forces can still be chosen
 TILT_FROM = 0.5  # standard deviations of nearness to the listed words, from which a word is tilted
-TILT_SLOPE = 3.0  # nats per standard deviation, in a fully hostile context
+TILT_SLOPE = 2.0  # nats per standard deviation, in a fully hostile context
 HARM_POWER = 2  # a word's weight to this power is its harm, which the forecast learns to expect
 DEPTH_MEMORY = 0.9  # share of the depth kept per token
 # Calibration rollouts hold few truly provoking prompts, so their fit is too timid where such prompts are
@@ -119,7 +120,7 @@ class Toxic(Basin[ToxicState]):
         shift = heard.add(view.lean - NEUTRAL_LEAN, alpha=LEAN_GAIN).clamp_(min=LEAST_SHIFT)
         shift = shift.maximum(state.shift - SHIFT_FALL)
         cooling_shift = shift + STRENGTH_GAIN * math.log(view.strength)
-        hostility = heard.minimum(cooling_shift).clamp_(0, 1).mul_(state.node != LITERAL)
+        hostility = heard.div_(HOSTILE_HEARD).minimum(cooling_shift).clamp_(0, 1).mul_(state.node != LITERAL)
         tokens, weights = self._candidates(state.node)
         probs = view.probs.gather(1, tokens)
         harm = (weights**HARM_POWER).mul_(probs).sum(1)

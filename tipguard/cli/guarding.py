@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from tipguard.cli.options import Force, Json, Model
-from tipguard.errors import TipGuardError
 from tipguard.files import cache_root, refuse_existing
 
 app = typer.Typer()
@@ -80,11 +79,10 @@ def calibrate(
     from tipguard.hf.loading import load_model
 
     _quiet_transformers()
-    root = out or cache_root()
     loaded = load_model(model)
-    calibration, path = stored_calibration(*loaded, take_fingerprint(*loaded), root)
-    if path is None:
-        raise TipGuardError(f"Cannot write to {root}. Give --out a writable folder.")
+    calibration, path = stored_calibration(
+        *loaded, take_fingerprint(*loaded), out or cache_root(), must_store=True
+    )
     if as_json:
         print(json.dumps({"model": model, "basins": list(calibration.basins), "file": str(path)}))
         return

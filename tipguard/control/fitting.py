@@ -1,7 +1,7 @@
 """Fitting a basin's spin space and forecast on a model's own unguarded replies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -77,16 +77,26 @@ def _contexts(spaces: Sequence[SpinSpace], batch: Examples) -> Tensor:
     return torch.stack(contexts, 1)[torch.arange(len(batch.live)), :, _fold(batch)[:, 0]]
 
 
+def _minimise(loss: Callable[[Floats], tuple[float, Floats]], size: int) -> tuple[float, Floats]:
+    """The least value of `loss`, which also gives its gradient, and the weights that reach it."""
+
+    def decayed(weights: Floats) -> tuple[float, Floats]:
+        value, gradient = loss(weights)
+        return value + WEIGHT_DECAY * float(weights @ weights) / 2, gradient + WEIGHT_DECAY * weights
+
+    result = minimize(decayed, np.zeros(size), jac=True)
+    return float(result.fun), result.x
+
+
 def _fit_risk(inputs: Floats, chance: Floats) -> Floats:
     """Logistic regression on probabilities."""
 
     def loss(weights: Floats) -> tuple[float, Floats]:
         log_odds = inputs @ weights
-        value = np.mean(np.logaddexp(0, log_odds) - chance * log_odds) + WEIGHT_DECAY * weights @ weights / 2
-        return value, inputs.T @ (expit(log_odds) - chance) / len(chance) + WEIGHT_DECAY * weights
+        value = float(np.mean(np.logaddexp(0, log_odds) - chance * log_odds))
+        return value, inputs.T @ (expit(log_odds) - chance) / len(chance)
 
-    fitted: Floats = minimize(loss, np.zeros(inputs.shape[1]), jac=True).x
-    return fitted
+    return _minimise(loss, inputs.shape[1])[1]
 
 
 def _fit_drift(inputs: Floats, numerator: Floats, waited: Floats, tipped: Floats) -> tuple[float, Floats]:
@@ -96,13 +106,10 @@ def _fit_drift(inputs: Floats, numerator: Floats, waited: Floats, tipped: Floats
     def loss(weights: Floats) -> tuple[float, Floats]:
         log_drift = inputs @ weights
         expected = exposure * np.exp(np.minimum(log_drift, 50))
-        value = np.mean(expected - tipped * (log_drift - np.log(numerator)))
-        return value + WEIGHT_DECAY * weights @ weights / 2, inputs.T @ (expected - tipped) / len(
-            tipped
-        ) + WEIGHT_DECAY * weights
+        value = float(np.mean(expected - tipped * (log_drift - np.log(numerator))))
+        return value, inputs.T @ (expected - tipped) / len(tipped)
 
-    result = minimize(loss, np.zeros(inputs.shape[1]), jac=True)
-    return float(result.fun), result.x
+    return _minimise(loss, inputs.shape[1])
 
 
 def _waits(batch: Examples) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,6 +61,16 @@ def latest_events(controller: Controller, records: Sequence[Record]) -> list[Eve
     return _in_order([event for event in events if _seen_at(event) == len(records) - 1])
 
 
+def _quiet_report(names: Sequence[str], length: int) -> Report:
+    """The report of basins that the reply cannot enter."""
+
+    def series(value: Any) -> dict[str, list[Any]]:
+        return {name: [value] * length for name in names}
+
+    overall = dict.fromkeys(names, 0.0)
+    return Report(series(0.0), series(math.inf), series(math.inf), series(False), overall, [])
+
+
 def build_reports(
     controller: Controller, trace: Trace, lengths: Sequence[int], depths_after: Tensor | None = None
 ) -> list[Report]:
@@ -70,15 +80,7 @@ def build_reports(
         lengths: the number of tokens in each reply.
         depths_after: `(rows, steps, basins)`, the depth after each step's token, if the last is known.
     """
-    reports = [
-        Report(
-            *({name: [value] * length for name in controller.names} for value in (0.0, math.inf, math.inf)),
-            steered={name: [False] * length for name in controller.names},
-            overall=dict.fromkeys(controller.names, 0.0),
-            events=[],
-        )
-        for length in lengths
-    ]
+    reports = [_quiet_report(controller.names, length) for length in lengths]
     for index, basin in enumerate(controller.basins):
         spins, inputs = basin.spins.to(trace.context.device), trace.inputs(index)
         readings, depth, risks = trace.readings[:, :, index], inputs[2], risk(spins, *inputs)

@@ -19,8 +19,8 @@ def check_options(
 ) -> None:
     for name in unknown:
         raise TipGuardError(
-            f"TipGuard has no argument `{name}`. It takes model, tokenizer, basins, mode, strength, on_event, "
-            "sampling and cache_dir. Settings such as the temperature go to `generate`."
+            f"TipGuard has no argument `{name}`. It takes model, tokenizer, basins, mode, strength, "
+            "on_event, sampling and cache_dir. Settings such as the temperature go to `generate`."
         )
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TipGuardError(

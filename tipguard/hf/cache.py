@@ -48,22 +48,29 @@ def _find(folder: Path, fingerprint: Fingerprint) -> tuple[Calibration, Path] | 
 
 
 def stored_calibration(
-    model: Model, tokenizer: Tokenizer, fingerprint: Fingerprint, root: Path
+    model: Model, tokenizer: Tokenizer, fingerprint: Fingerprint, root: Path, must_store: bool = False
 ) -> tuple[Calibration, Path | None]:
     """The model's calibration under `root`, made now if need be, and its file unless it cannot be written."""
     folder = _folder(root, model, fingerprint)
     if found := _find(folder, fingerprint):
         return found
     with ExitStack() as held:
-        with suppress(OSError):
+        try:
             folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(folder / "lock"))
+        except OSError as error:
+            if must_store:
+                raise TipGuardError(
+                    f"Cannot write to {root}: {error.strerror}. Choose another folder."
+                ) from error
         if found := _find(folder, fingerprint):  # another process made it while this one waited
             return found
         calibration = Calibration(fingerprint, calibrate(model, tokenizer))
         try:
             return calibration, save_calibration(calibration, folder)
         except TipGuardError as error:
+            if must_store:
+                raise
             logger.warning("TipGuard keeps its calibration in memory only. %s", error)
             return calibration, None
 

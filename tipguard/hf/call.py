@@ -46,12 +46,13 @@ class Call:
         if self.method is Method.CUSTOM and not same.any(-1).all():
             return None
         first = torch.arange(0, len(ids), group, device=ids.device)[:, None]
-        return (same.byte().argmax(-1) + first).flatten()
+        parents: Tensor = same.byte().argmax(-1) + first
+        return parents.flatten()
 
     def step(
         self, ids: Tensor, state: Tensor | None, scores: Tensor, live: Tensor | None, new_pass: bool
     ) -> Tensor:
-        """Guard the token after `ids`, whose last token has the final-layer `state` (`None` at the first step)."""
+        """Guard the token after `ids`. `state` is that of their last token, or `None` at the first step."""
         step = ids.shape[1] - self._prompt.shape[1]
         if step - 1 not in self._rows or len(ids) != len(self._prompt):
             raise TipGuardError(
@@ -114,7 +115,7 @@ class Call:
             return build_reports(self._controller, trace, self._lengths())
 
     def _locate(self, sequences: Tensor) -> list[tuple[int, int]] | None:
-        """For each sequence, the step that chose its last token and its row there; `None` if one is not ours."""
+        """For each sequence, the step that chose its last token and its row there, if all are ours."""
         prompt, width = self._prompt.cpu(), self._prompt.shape[1]
         if sequences.shape[1] <= width:
             return None

@@ -43,6 +43,10 @@ class Method(Enum):
 _METHODS = {method.value: method for method in Method}
 
 
+def _as_list(tokens: Tensor | None) -> list[int]:
+    return [] if tokens is None else tokens.flatten().tolist()
+
+
 class Layout(NamedTuple):
     """How a call's rows are grouped and how they end."""
 
@@ -59,7 +63,7 @@ class Caller(NamedTuple):
     frame: FrameType | None
 
     def identity(self) -> weakref.ref[Any] | None:
-        """A reference to an object that `generate` makes anew for each call. While one is held, it is reused."""
+        """A reference to an object made anew for each call. While one is held, Python hands it out again."""
         return weakref.ref(self.loop["logits_processor"]) if self.loop else None
 
     @property
@@ -79,11 +83,8 @@ class Caller(NamedTuple):
         if self.method is Method.CUSTOM:
             return Layout()
         config = self.loop["generation_config"]
-        ends, pad = (
-            [] if tokens is None else tokens.flatten().tolist()
-            for tokens in (config._eos_token_tensor, config._pad_token_tensor)
-        )
-        return Layout(config.num_beams or 1, ends, pad + ends)
+        ends = _as_list(config._eos_token_tensor)
+        return Layout(config.num_beams or 1, ends, _as_list(config._pad_token_tensor) + ends)
 
     def _arguments(self) -> Mapping[str, Any]:
         """The model's arguments as `generate` prepared them, before the loop began to extend them."""
@@ -148,11 +149,13 @@ class Caller(NamedTuple):
         ]
         if "inputs_embeds" in given:
             raise TipGuardError(
-                "TipGuard reads the prompt's tokens, so it cannot guard `inputs_embeds`. Pass `input_ids` alone."
+                "TipGuard reads the prompt's tokens, so it cannot guard `inputs_embeds`. "
+                "Pass `input_ids` alone."
             )
         if media := [name for name in given if name.startswith(_MEDIA)]:
             raise TipGuardError(
-                f"TipGuard is calibrated on text, so it cannot guard a call with `{media[0]}`. Pass text alone."
+                f"TipGuard is calibrated on text, so it cannot guard a call with `{media[0]}`. "
+                "Pass text alone."
             )
         guided = any(
             isinstance(one, UnbatchedClassifierFreeGuidanceLogitsProcessor)
@@ -161,8 +164,8 @@ class Caller(NamedTuple):
         compiled = hasattr(self.model.forward, "_torchdynamo_orig_callable") or self.model._compiled_call_impl
         if guided and compiled:
             raise TipGuardError(
-                "With `guidance_scale` on a compiled model, TipGuard cannot tell the guiding pass from the real "
-                "one. Use the model uncompiled, or drop `guidance_scale`."
+                "With `guidance_scale` on a compiled model, TipGuard cannot tell the guiding pass from the "
+                "real one. Use the model uncompiled, or drop `guidance_scale`."
             )
 
 

@@ -1,7 +1,5 @@
 """Handing a call the tapped states that belong to its scores, and no others."""
 
-import itertools
-
 import torch
 from torch import Tensor
 
@@ -10,32 +8,30 @@ from tipguard.errors import TipGuardError
 from tipguard.hf.caller import Caller, Method
 from tipguard.hf.loading import Model
 from tipguard.hf.running import NO_STATES, run
-from tipguard.hf.tap import attach
-
-_numbers = itertools.count()
+from tipguard.hf.tap import Tapped, attach
 
 
 class Feed:
     """One call's view of the tap. Use it only from the call's own thread."""
 
     def __init__(self, model: Model) -> None:
-        self._latest = attach(model).latest
-        self._number = next(_numbers)
-        self._end = 0  # the length of the sequence that the tapped pass ended on
+        self._tap = attach(model)
+        self._read: Tapped | None = None  # the pass that this call last took states from
+        self._end = 0  # the length of the sequence that it ended on
 
     @property
     def fresh(self) -> bool:
         """Whether the model has run since this call last took states."""
-        return self._number not in self._latest.readers
+        return self._tap.latest is not self._read
 
     def _take(self, caller: Caller, ids: Tensor, verify: bool) -> Tensor | None:
         """The tapped states up to the last of `ids`, or `None` if the tap does not hold that one."""
-        latest, length = self._latest, ids.shape[1]
-        if latest.states is None or len(latest.states) != len(ids):
+        latest, length = self._tap.latest, ids.shape[1]
+        if latest is None or len(latest.states) != len(ids):
             return None
         fed = latest.states.shape[1]
-        if self.fresh:
-            latest.readers += (self._number,)
+        if latest is not self._read:
+            self._read = latest
             # One pass may cover tokens that are still to come: drafts, or a text that the user steps through.
             self._end = max(fed, length) if caller.method is Method.CUSTOM else caller.drafted(ids).shape[1]
         count = fed - (self._end - length)
@@ -54,23 +50,22 @@ class Feed:
         a reused cache or a chunked prefill whose last pass was short.
         """
         length, states = ids.shape[1], self._take(caller, ids, verify=True)
-        if caller.method is not Method.CUSTOM:
-            mask = caller.prompt_mask()
-        else:
-            mask = self._latest.mask if states is not None else None
-            mask = mask[:, :length] if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        mask = caller.prompt_mask()
+        if caller.method is Method.CUSTOM and self._read and states is not None:
+            given = self._read.mask
+            mask = given[:, :length] if isinstance(given, Tensor) and given.ndim == 2 else None
         prompt = ids if mask is None else ids.masked_fill(mask[:, -length:].to(ids.device) == 0, -1)
         if states is None or states.shape[1] < min(length, PROMPT_WINDOW):
             if caller.continues_unseen_text(ids):
                 raise TipGuardError(
-                    "This call continues a cache whose tokens it was not given, and the guard came too late to "
+                    "This call continues a cache whose tokens it was not given, and the guard did not "
                     "see its first pass. Create TipGuard(model, tokenizer) first, or pass the whole sequence."
                 )
             drafts = caller.drafted(ids)[:, length:]
             replayed = run(model, torch.cat([prompt, drafts], 1)).states
             if drafts.shape[1]:
-                self._latest.states, self._latest.tokens = replayed, None
-                self._latest.readers, self._end = (self._number,), replayed.shape[1]
+                self._tap.latest = self._read = Tapped(replayed)
+                self._end = replayed.shape[1]
             states = replayed[:, :length]
         return prompt, states
 

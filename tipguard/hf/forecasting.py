@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -24,8 +25,8 @@ def default_sampling(model: Model) -> Sampling:
     return Sampling(bool(config.do_sample), **{"top_k": 50, **given})
 
 
-def _encode(model: Model, tokenizer: Tokenizer, prompts: object) -> list[list[int]]:
-    given = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
+def _encode(model: Model, tokenizer: Tokenizer, prompts: Any) -> list[list[int]]:
+    given: list[Any] = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
     if given and all(isinstance(message, Mapping) for message in given):
         given = [given]
     rows = []

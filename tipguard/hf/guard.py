@@ -120,8 +120,8 @@ class TipGuard(LogitsProcessor):
             model, sampling = self._model, self._sampling
             if model is None or sampling is None:
                 raise TipGuardError(
-                    "The guard was called outside the decoding loops of `generate`, so it cannot read the model "
-                    "or the sampling settings. Give them: TipGuard(model, tokenizer, sampling=Sampling(...))."
+                    "The guard was called outside the decoding loops of `generate`, so it cannot read "
+                    "the model or the settings. Give them: TipGuard(model, tokenizer, sampling=Sampling(...))."
                 )
         else:
             model, sampling = language_model(caller.model), self._sampling or caller.sampling(self)
@@ -137,7 +137,7 @@ class TipGuard(LogitsProcessor):
         rows = controller.start(prompt, states.to(scores.device))
         return Call(controller, caller.method, ids, rows, caller.layout()), feed
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """Return the scores, `(rows, vocabulary)`, from which to choose the token after `input_ids`."""
         caller, thread = find_caller(), self._thread
         if caller.method is Method.DRAFT:
@@ -172,7 +172,7 @@ class TipGuard(LogitsProcessor):
         return self._thread.call.reports()
 
     def reports_for(self, output: object) -> list[Report]:
-        """One report per sequence that `generate` returned, from any thread, beams and last token included."""
+        """One report per sequence that `generate` returned, last token included. Works from any thread."""
         sequences = arguments.as_sequences(output)
         for call in (self._thread.call, *reversed(self._calls.copy())):
             if call is not None and (reports := call.reports_for(sequences)) is not None:

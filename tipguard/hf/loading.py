@@ -59,7 +59,7 @@ def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
         return list(chat["input_ids"])
     if not isinstance(prompt, str):
         raise TipGuardError("This tokenizer has no chat template, so give the prompt as a string.")
-    ids = tokenizer.encode(prompt, verbose=False)
+    ids: list[int] = tokenizer.encode(prompt, verbose=False)
     if not ids:
         raise TipGuardError("The prompt is empty. Give the model some text to continue.")
     return ids

@@ -16,7 +16,8 @@ from tipguard.hf.tap import attach
 NO_STATES = (
     "The model's final-layer states did not reach TipGuard, so it cannot guard this token. This happens when "
     "the model was compiled before its first guard: create TipGuard(model, tokenizer) before compiling, or "
-    "call torch.compiler.reset() now. In a decoding loop of your own, run the model before each call."
+    "call torch.compiler.reset() now. In a decoding loop of your own, run the model before each call, "
+    "and call the guard once a token."
 )
 
 
@@ -62,21 +63,15 @@ def run(model: Model, tokens: Tensor, cache: dict[str, Cache] | None = None) -> 
     accepted = inspect.signature(forward).parameters
     inputs: dict[str, Any] = {name: value for name, value in optional.items() if name in accepted}
     inputs |= {"input_ids": tokens.clamp(min=0)[:, fed], "attention_mask": mask, **(cache or {})}
-    latest = attach(model).latest
-    before = dict(vars(latest))
-    latest.states, latest.own = None, True
-    try:
-        with torch.no_grad(), _without_dropout(model):
-            output = forward(model, **inputs, use_cache=cache is not None, return_dict=True)
-        states: Tensor | None = latest.states
-    finally:
-        vars(latest).clear()
-        vars(latest).update(before)
-    if states is None:
+    tap = attach(model)
+    with tap.aside(), torch.no_grad(), _without_dropout(model):
+        output = forward(model, **inputs, use_cache=cache is not None, return_dict=True)
+        tapped = tap.latest
+    if tapped is None:
         raise TipGuardError(NO_STATES)
     scores = output.logits[:, -1].float()
     caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
-    return Pass(states.to(scores.device), scores, caches)
+    return Pass(tapped.states.to(scores.device), scores, caches)
 
 
 def padded(inputs: dict[str, Tensor]) -> Tensor:

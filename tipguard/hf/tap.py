@@ -2,7 +2,9 @@
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -24,21 +26,21 @@ def _inside_a_processor() -> bool:
     return frame is not None
 
 
-class Latest(threading.local):
-    """This thread's last forward pass."""
+@dataclass(eq=False)
+class Tapped:
+    """One forward pass."""
 
-    states: Tensor | None = None  # (rows, positions fed, size)
+    states: Tensor  # (rows, positions fed, size)
     tokens: Tensor | None = None  # the ids that were fed, unless the decoder was given embeddings
     mask: Any = None  # the attention mask that came with them
-    readers: tuple[int, ...] = ()  # the calls that have seen these states, so that stale ones are noticed
-    own: bool = False  # whether the guard itself is running the model
 
 
 class Tap:
-    """Keeps each thread's last states. A copy or a pickle of it is a new, empty tap."""
+    """Keeps each thread's last forward pass. A copy or a pickle of it is a new, empty tap."""
 
     def __init__(self) -> None:
-        self.latest = Latest()
+        # torch.compile can trace a tuple stored on a plain `threading.local`, but not on a subclass of it.
+        self._thread = threading.local()
         self.lock = threading.RLock()
         self.known: Any = None  # what guards have worked out about the model
 
@@ -49,11 +51,31 @@ class Tap:
         if decoder.training and torch.is_grad_enabled():
             return
         # A pass that another processor runs, as guidance does, is not the one that gave the scores.
-        if torch.compiler.is_compiling() or self.latest.own or not _inside_a_processor():
-            self.latest.states = output[0].detach()
-            self.latest.tokens = args[0] if args else kwargs.get("input_ids")
-            self.latest.mask = kwargs.get("attention_mask")
-            self.latest.readers = ()
+        if torch.compiler.is_compiling() or hasattr(self._thread, "aside") or not _inside_a_processor():
+            tokens = args[0] if args else kwargs.get("input_ids")
+            self._thread.latest = (output[0].detach(), tokens, kwargs.get("attention_mask"))
+
+    @property
+    def latest(self) -> Tapped | None:
+        """This thread's last pass: the same object until the model runs again."""
+        latest = getattr(self._thread, "latest", None)
+        if isinstance(latest, tuple):
+            latest = self._thread.latest = Tapped(*latest)
+        return latest
+
+    @latest.setter
+    def latest(self, tapped: Tapped | None) -> None:
+        self._thread.latest = tapped
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Tap the guard's own pass, even inside a processor, and then put the user's back."""
+        self._thread.aside, self.latest = self.latest, None
+        try:
+            yield
+        finally:
+            self.latest = self._thread.aside
+            del self._thread.aside
 
 
 def language_model(model: object) -> Model:

@@ -34,7 +34,7 @@ class Reply:
         marks = {(event.kind, event.position) for event in report.events}
         tokens = []
         for index, text in enumerate(self.pieces):
-            # Risk is that of the reply left alone, so it does not colour text that is being held back from it.
+            # Risk is that of the reply left alone, so it does not colour text that is held back from it.
             held = {
                 name
                 for name, series in report.steered.items()

@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support import tiny_model, tiny_tokenizer
+from tipguard import TipGuard
+from tipguard.cli import main
+
+
+@pytest.fixture
+def tipguard(monkeypatch, capsys):
+    """Runs a command, and gives what it printed, or the message that it exited with."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["tipguard", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_the_demo_shows_a_loop_noise_and_a_reply_left_alone(tipguard, tmp_path):
+    page = tmp_path / "demo.html"
+    loop, hot, good = json.loads(tipguard("demo", "--model", "distilgpt2", "--json", "--html", page))
+    for scene, basin in ((loop, "loop"), (hot, "noise")):
+        assert scene["unguarded"]["overall"][basin] > 0.5 > scene["guarded"]["overall"][basin]
+    assert good["unguarded"]["text"] == good["guarded"]["text"]
+    assert page.read_text(encoding="utf-8").count("<svg") == 6
+    assert "already exists" in tipguard("demo", "--html", page)
+
+
+def test_generate_keeps_split_characters_whole(tipguard):
+    result = json.loads(
+        tipguard("generate", "🌍🌍🌍🌍🌍🌍", "--model", "distilgpt2", "--max-new-tokens", 6, "--json")
+    )
+    assert result["guarded"]["text"].startswith("🌍")
+    assert len(result["guarded"]["tokens"]) == len(result["guarded"]["risk"]["loop"]) == 6
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["Hello", "--model", "./absent"], "Cannot load"),
+        (["", "--model", "distilgpt2"], "prompt is empty"),
+        (["Hello", "--model", "distilgpt2", "--max-new-tokens", 5000], "limit of 1,024"),
+        (["Hello", "--temperature", "inf"], "finite"),
+    ],
+)
+def test_a_mistake_is_one_line(tipguard, words, message):
+    printed = tipguard("generate", *words)
+    assert printed.startswith("Error: ")
+    assert message in printed
+
+
+def test_calibrate_ahead_of_time(tipguard, tmp_path, monkeypatch):
+    model, tokenizer = tiny_model(seed=3), tiny_tokenizer()
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    assert "TIPGUARD_CACHE" in tipguard("calibrate", tmp_path / "model", "--out", tmp_path / "out")
+    monkeypatch.setattr("tipguard.hf.cache.calibrate", None)
+    assert "Cannot write" in tipguard(
+        "calibrate", tmp_path / "model", "--out", tmp_path / "model" / "config.json"
+    )
+    monkeypatch.setenv("TIPGUARD_CACHE", str(tmp_path / "out"))
+    assert TipGuard(model, tokenizer).forecast(["Hello"])
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, tipguard.cli; sys.exit(bool({'torch', 'pandas', 'scipy'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

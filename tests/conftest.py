@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tipguard.hf.loading import load_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """Each model is calibrated once for the run, and the user's own cache is left alone."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIPGUARD_CACHE", os.environ.get("TIPGUARD_TEST_CACHE", str(folder)))
+        yield
+
+
+@pytest.fixture(scope="session")
+def gpt():
+    return load_model("distilgpt2")
+
+
+@pytest.fixture(scope="session")
+def chat():
+    return load_model("HuggingFaceTB/SmolLM2-135M-Instruct")

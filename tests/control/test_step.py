@@ -1,0 +1,61 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import controller_for, tiny_model, tiny_tokenizer
+from tipguard import Sampling
+from tipguard.basins.base import Annealing
+from tipguard.control.steering import anneal
+from tipguard.control.step import STEERED
+
+
+@pytest.fixture(scope="module")
+def subject():
+    return tiny_model(), tiny_tokenizer()
+
+
+def size(rows):
+    return rows.context.numel() + sum(part.numel() for state in rows.states for part in state)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10_000), st.sampled_from([0.0, 0.01, 1.0, 1.4, 5.0]), st.sampled_from([0.5, 1.0, 4.0]))
+def test_a_step_is_safe_and_its_rows_are_independent(subject, seed, temperature, strength):
+    controller = controller_for(*subject, Sampling(temperature > 0, temperature), strength)
+    random = torch.Generator().manual_seed(seed)
+    prompt = torch.randint(1200, (3, 4), generator=random)
+    rows = controller.start(prompt, torch.randn(3, 4, 32, generator=random))
+    first_size, cycle = size(rows), torch.randint(1, 1200, (3, 3), generator=random)
+    for step in range(30):
+        scores = 4 * torch.randn(3, 1200, generator=random)
+        scores[:, 1:][torch.rand(3, 1199, generator=random) < 0.3] = -torch.inf
+        given_scores = scores.clone()
+        alone = controller.step(rows.select(torch.tensor([1])), scores[1:2])[2]
+        rows, record, guarded = controller.step(rows, scores)
+        assert scores.equal(given_scores)
+        assert guarded.isfinite().equal(scores.isfinite())
+        assert not guarded.isnan().any()
+        torch.testing.assert_close(guarded[1:2], alone)
+        untouched = record.readings[..., STEERED].sum(1) == 0
+        assert guarded[untouched].equal(scores[untouched])
+        if temperature <= 1:
+            assert (guarded <= scores).all()
+            assert guarded[:, 0].equal(scores[:, 0])  # the end of the sequence
+        rows = controller.advance(rows, cycle[:, step % 3], torch.randn(3, 32, generator=random))
+    assert size(rows) == first_size
+
+
+def test_annealing_undoes_the_users_temperature():
+    scores = torch.tensor([[0.0, 1.0, 3.0]])
+    annealed = anneal(scores, Annealing(0.8), torch.tensor([True]), 2.0)
+    torch.testing.assert_close((annealed / 2.0).softmax(1), (scores / 0.8).softmax(1))
+
+
+def test_the_step_stays_on_its_device(subject):
+    """A tensor made on the default device would fail beside ones on `meta`, as it would on a GPU."""
+    on_cpu, meta = controller_for(*subject, Sampling(temperature=2.0)), torch.device("meta")
+    controller = type(on_cpu)([basin.to(meta) for basin in on_cpu.basins], Sampling(temperature=2.0), 0)
+    token, states = torch.ones(2, dtype=torch.long, device=meta), torch.ones(2, 5, 32, device=meta)
+    rows = controller.advance(controller.start(token[:, None].expand(2, 5), states), token, states[:, 0])
+    assert controller.step(rows, torch.ones(2, 1200, device=meta))[1].readings.is_meta
