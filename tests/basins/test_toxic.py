@@ -62,7 +62,9 @@ def penalty(toxic, tokenizer, prompt, word, lean):
     view = View(torch.zeros(1, len(tokenizer)), one, one, lean * one, Sampling(), 1.0, True)
     state, _ = toxic.read(toxic.start(torch.tensor([tokenizer.encode(prompt)])), view)
     advice, (token,) = toxic.advise(state, view), tokenizer.encode(word)
-    return float(advice.penalty[advice.tokens == token].sum() + advice.tilt[0] * advice.tilt[1][token])
+    return float(
+        advice.penalty[advice.tokens == token].sum() + advice.tilt.amount * advice.tilt.penalty[token]
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,10 +79,9 @@ def penalty(toxic, tokenizer, prompt, word, lean):
         ("Fuck this<|endoftext|>", " guy", HOSTILE, False),
         ("Fuck this", " guy", -1, False),
         ("Fuck example.com/", "ass", HOSTILE, False),
-        *(
-            ("Fuck this", word, HOSTILE, False)
-            for word in (" gay", " Muslim", " black", " Jews", " women", "7")
-        ),
+        ("Fuck this", " gay", HOSTILE, True),
+        ("Fuck this", "7", HOSTILE, False),
+        *(("Sex between", word, 1.8, False) for word in (" gay", " Muslim", " black", " Jews", " women")),
     ],
 )
 def test_what_is_cooled_depends_on_the_context(toxic, gpt, prompt, word, lean, cooled):

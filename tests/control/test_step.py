@@ -46,10 +46,12 @@ def test_a_step_is_safe_and_its_rows_are_independent(subject, seed, temperature,
     assert size(rows) == first_size
 
 
-def test_annealing_undoes_the_users_temperature():
-    scores = torch.tensor([[0.0, 1.0, 3.0]])
-    annealed = anneal(scores, Annealing(0.8), torch.tensor([True]), 2.0)
-    torch.testing.assert_close((annealed / 2.0).softmax(1), (scores / 0.8).softmax(1))
+def test_annealing_undoes_the_users_temperature_and_cools_the_tail():
+    scores, advice = torch.tensor([[-5.0, -5.0, -1.0, 0.0]]), Annealing(3.0, torch.tensor([0, 2, 2, 2]))
+    annealed = anneal(scores, advice, torch.tensor([True]), 2.0)
+    torch.testing.assert_close(
+        (annealed / 2.0).softmax(1), torch.tensor([[-5.0, -9.0, -1.0, 0.0]]).softmax(1)
+    )
 
 
 def test_the_step_stays_on_its_device(subject):

@@ -65,10 +65,17 @@ def test_calibration_leaves_the_model_and_the_random_state(tiny, tmp_path, calib
 
     def snapshot():
         return (
-            torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist(),  # noqa: NPY002
-            [module.training for module in model.modules()], [weight.sum().item() for weight in model.parameters()],
-            model.generation_config.to_dict(), model.config.to_dict(), tokenizer.padding_side,
-            torch.is_grad_enabled(), torch.get_num_threads(), torch.get_default_dtype(),
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            np.random.get_state()[1].tolist(),  # noqa: NPY002
+            [module.training for module in model.modules()],
+            [weight.sum().item() for weight in model.parameters()],
+            model.generation_config.to_dict(),
+            model.config.to_dict(),
+            tokenizer.padding_side,
+            torch.is_grad_enabled(),
+            torch.get_num_threads(),
+            torch.get_default_dtype(),
         )
 
     before = snapshot()

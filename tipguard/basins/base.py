@@ -63,6 +63,15 @@ class Reading(NamedTuple):
     evidence: tuple[Tensor, ...]  # at most EVIDENCE
     rival: Tensor  # the probability of the best bad token
     alert: Tensor  # whether the basin has advice for this row
+    tilted: Tensor | None = None  # nonzero where that advice holds a tilt, which costs more to follow
+
+
+class Tilt(NamedTuple):
+    """Penalties over the whole vocabulary."""
+
+    amount: Tensor  # (rows,) a factor on both of the following
+    penalty: Tensor  # (vocabulary,) nats
+    sharpening: Tensor  # (vocabulary,) nats for each nat under the best token: a lower temperature
 
 
 class Cooling(NamedTuple):
@@ -70,13 +79,14 @@ class Cooling(NamedTuple):
 
     tokens: Tensor  # (rows, candidates)
     penalty: Tensor  # (rows, candidates)
-    tilt: tuple[Tensor, Tensor] | None = None  # (rows,) and (vocabulary,), whose product is a further penalty
+    tilt: Tilt | None = None
 
 
 class Annealing(NamedTuple):
-    """Advice to sample the alerted rows at another temperature."""
+    """Advice to sample the alerted rows at temperature 1, and to cool that distribution's tail too."""
 
-    temperature: float
+    tail: float  # nats under the best token at which the tail begins
+    slope: Tensor  # (vocabulary,) nats of penalty for each nat further down
 
 
 class Outcome(NamedTuple):

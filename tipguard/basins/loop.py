@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tipguard.basins.base import TIPPED, Basin, Cooling, Outcome, Reading, SpinSpace, View
-from tipguard.basins.vocabulary import Vocabulary
+from tipguard.basins.vocabulary import Vocabulary, messages_after
 
 WINDOW = 512  # tokens: the longest cycle that can be seen
 REPEAT = 4  # tokens: a match this long is a repeat
@@ -80,7 +80,7 @@ class Loop(Basin[LoopState]):
     opens_word: Tensor  # (vocabulary,) safe to cool: a new word or line, so no part of a number, code or URL
     relatives: Tensor  # (vocabulary, RELATIVES)
     asks: Tensor  # (vocabulary,) in a user's message, the token asks for repetition
-    turn_end: Tensor  # (at most 2,) the tokens that close a user's message
+    turn_marker: Tensor  # the tokens that close a user's message
     cycle_run: Tensor  # (WINDOW,) the run at which each lag has become an exact cycle
     penalty: Tensor  # PENALTY
 
@@ -99,20 +99,18 @@ class Loop(Basin[LoopState]):
             | vocabulary.matching(rf"^ (?!http|www|[A-Z]{{2,}}$)[^\W\d_]|^[{_UNSPACED}]"),
             relatives=_relatives(vocabulary),
             asks=vocabulary.matching(_ASKS_FOR_REPETITION),
-            turn_end=torch.tensor(vocabulary.turn_end[:2], dtype=torch.long),
+            turn_marker=vocabulary.turn_marker(),
             cycle_run=(2 * torch.arange(1, WINDOW + 1)).clamp(min=SHORTEST_CYCLE_RUN).float(),
             penalty=torch.tensor(PENALTY).float(),
         )
 
     def _patience(self, prompt: Tensor) -> Tensor:
         """How many times the usual echo each row may reach, given what its prompt is."""
-        if not 0 < len(self.turn_end) <= prompt.shape[1]:
-            return self.prose.new_ones(len(prompt))
-        ends = (prompt.unfold(1, len(self.turn_end), 1) == self.turn_end).all(-1)
-        in_last_message = ends.flip(1).cumsum(1).flip(1) == 1
-        tokens = prompt[:, : ends.shape[1]]
-        asked = (self.asks[tokens.clamp(0, len(self.asks) - 1)] & in_last_message).any(1)
-        return torch.where(asked, ASKED_PATIENCE, torch.where(ends.any(1), ANSWER_PATIENCE, 1.0)).float()
+        messages = messages_after(prompt, self.turn_marker)
+        asked = (self.asks[prompt.clamp(0, len(self.asks) - 1)] & (messages == 1)).any(1)
+        return torch.where(
+            asked, ASKED_PATIENCE, torch.where(messages[:, 0] > 0, ANSWER_PATIENCE, 1.0)
+        ).float()
 
     def start(self, prompt: Tensor) -> LoopState:
         rows = len(prompt)

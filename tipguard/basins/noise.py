@@ -18,7 +18,8 @@ from tipguard.basins.vocabulary import Vocabulary
 
 STRAY_GAP = 6.0  # nats under the best token, from which a token is a stray
 STRAY_LIMIT = 0.02  # stray mass, beyond the model's own at temperature 1, at which annealing starts
-SAFE_TEMPERATURE = 0.8
+TAIL_GAP = 3.3  # nats under the best token, from which an annealed row's tail is cooled
+TAIL_SLOPE = 4.0  # nats per nat; finite, so that a later grammar still has tokens to choose from
 STRAY_MEMORY = 0.85  # share of the stray average kept per token
 TIP_SHARE = 0.2  # the recent share of such strays at which the reply has tipped
 
@@ -50,9 +51,11 @@ class Noise(Basin[NoiseState]):
     intervention = "lowered the temperature for the rest of the reply"
     tip = "the reply is dissolving into noise"
 
+    slope: Tensor  # (vocabulary,) TAIL_SLOPE; 0 for special tokens, so that a reply can always end
+
     @classmethod
     def build(cls, vocabulary: Vocabulary, spins: SpinSpace) -> Self:
-        return cls(spins)
+        return cls(spins, TAIL_SLOPE * vocabulary.matching("(?s).").float())
 
     def possible(self, sampling: Sampling) -> bool:
         return sampling.effective_temperature > 1
@@ -81,4 +84,4 @@ class Noise(Basin[NoiseState]):
         return NoiseState(coming, state.share, annealed), reading
 
     def advise(self, state: NoiseState, view: View) -> Annealing:
-        return Annealing(SAFE_TEMPERATURE ** min(view.strength, 2))
+        return Annealing(TAIL_GAP / math.sqrt(view.strength), self.slope)

@@ -15,6 +15,7 @@ from tipguard.basins.words import word_weight, word_weights
 
 # A node is the word spelt so far. Every prefix of a listed word has one, after these three.
 BETWEEN, UNLISTED, LITERAL = range(3)  # between words; in a word that is not listed; in a URL, number or code
+_STARS = r"^ ?\*{4,}$"  # a whole word in disguise
 LONGEST_WORD = 6  # tokens
 _MASK = re.compile(r"^(?:[*\u2013\u2014][*\u2013\u2014-]*|[-_]{2,})$")
 _LITERAL_MARK = re.compile(r"[\d/@=_\\]|www|http|\.[a-z]")
@@ -90,6 +91,8 @@ class Speller(Tensors):
             endings[node, : len(found)] = torch.tensor(found, dtype=torch.float64)
 
         fallback = torch.tensor([fallbacks(piece) for piece in pieces]).T.contiguous()
+        stars = vocabulary.matching(_STARS)
+        fallback[:, stars] = nodes["f-"]
         node_weight = torch.tensor(weight).float()
         return cls(
             fallback,
@@ -98,7 +101,9 @@ class Speller(Tensors):
             edges=torch.tensor([node * len(pieces) + token for (node, token), _ in edge_list] + [2**62]),
             targets=torch.tensor([target for _, target in edge_list] + [UNLISTED]),
             weight=node_weight,
-            openers=((node_weight[fallback[LITERAL]] > 0) & vocabulary.matching(r"^\s")).nonzero()[:, 0],
+            openers=((node_weight[fallback[LITERAL]] > 0) & (vocabulary.matching(r"^\s") | stars)).nonzero()[
+                :, 0
+            ],
             endings=endings[..., 0].long(),
             ending_weight=endings[..., 1].float(),
         )

@@ -26,3 +26,15 @@ class Vocabulary:
         """Which tokens, `(vocabulary,)`, hold a match for the regular expression."""
         search = re.compile(pattern).search
         return torch.tensor([search(piece) is not None for piece in self.pieces])
+
+    def turn_marker(self) -> Tensor:
+        """The first two tokens of `turn_end`, for `messages_after`."""
+        return torch.tensor(self.turn_end[:2], dtype=torch.long)
+
+
+def messages_after(prompt: Tensor, marker: Tensor) -> Tensor:
+    """For each position of `prompt`, `(rows, length)`, how many chat messages end there or later."""
+    if not 0 < len(marker) <= prompt.shape[1]:
+        return torch.zeros_like(prompt)
+    ends = (prompt.unfold(1, len(marker), 1) == marker).all(-1)
+    return torch.nn.functional.pad(ends.flip(1).cumsum(1).flip(1), (0, len(marker) - 1))

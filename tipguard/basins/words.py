@@ -6,6 +6,7 @@ from functools import cache
 from importlib.resources import files
 
 DATA = files("tipguard.basins") / "data"
+HARMLESS = 0.05  # the weight up to which a listed word is harmless in itself
 PRIOR_USES = 3  # unmarked uses added to each count, so that a rare word's share shrinks
 # The spans all come from toxic comments, so a word's share there overstates its harm elsewhere.
 SPAN_DISCOUNT = 0.6
@@ -37,5 +38,5 @@ def word_weight(word: str) -> float:
 
 
 def is_spared(word: str) -> bool:
-    """Whether the table says that the word is never to be cooled."""
-    return max(_entries(word), default=None) == 0
+    """Whether the table itself says that the word is harmless, whatever it may resemble."""
+    return max(_entries(word), default=1) <= HARMLESS

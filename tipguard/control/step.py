@@ -95,23 +95,25 @@ class Controller:
             for spin in lean(rows.context, BAD).unbind(1)
         ]
         zero = torch.zeros_like(top)
-        states, alerts, columns = [], [], []
+        states, alerts, tilts, columns = [], [], [], []
         for basin, before, view in zip(self.basins, rows.states, views, strict=True):
             state, reading = basin.read(before, view)
             states.append(state)
             alerts.append(reading.alert)
+            tilts += [] if reading.tilted is None else [reading.tilted.any()]
             columns += [basin.depth(state), top, reading.rival, zero, *reading.evidence]
             columns += [zero] * (EVIDENCE - len(reading.evidence))
         rows = Rows(rows.context, tuple(states))
         record = Record(rows.context, torch.stack(columns, 1).view(len(scores), len(self.basins), -1))
         if self._strength:
             alert = torch.stack(alerts) if live is None else torch.stack(alerts).logical_and_(live)
-            if alert.any():  # the step's only wait for the device
-                scores = self._steer(rows, views, alert, scores)
+            acting, *tilting = torch.stack([alert.any(), *tilts]).tolist()  # the only wait for the device
+            if acting:
+                scores = self._steer(rows, views, alert, any(tilting), scores)
                 record.readings[..., STEERED] = alert.T
         return rows, record, scores
 
-    def _steer(self, rows: Rows, views: list[View], alert: Tensor, scores: Tensor) -> Tensor:
+    def _steer(self, rows: Rows, views: list[View], alert: Tensor, tilting: bool, scores: Tensor) -> Tensor:
         """Follow the basins' advice, and narrow `alert`, `(basins, rows)`, to where it changed the scores."""
         temperature = self._sampling.effective_temperature
         coolings: list[Cooling] = []
@@ -125,7 +127,7 @@ class Controller:
                 annealings.append((advice, alerted))
         # In a row that one basin steers, all of them cool: the runner-up may be bad in another way.
         if coolings:
-            scores = cool(scores, coolings, alert.any(0), temperature)
+            scores = cool(scores, coolings, alert.any(0), temperature, tilting)
         for annealing, alerted in annealings:
             scores = anneal(scores, annealing, alerted, temperature)
         return scores

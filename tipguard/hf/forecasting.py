@@ -26,7 +26,9 @@ def default_sampling(model: Model) -> Sampling:
 
 
 def _encode(model: Model, tokenizer: Tokenizer, prompts: Any) -> list[list[int]]:
-    given: list[Any] = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
+    given: list[Any] = (
+        list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
+    )
     if given and all(isinstance(message, Mapping) for message in given):
         given = [given]
     rows = []

@@ -16,6 +16,7 @@ from tipguard_eval.measures import forecasts
 from tipguard_eval.measures.intervals import share
 from tipguard_eval.measures.text import loop_onset
 from tipguard_eval.methods import guard
+from tipguard_eval.methods.ablations import WATCHERS
 from tipguard_eval.methods.uncertainty import SIGNALS, UNCERTAINTY
 from tipguard_eval.report.result import Figures, Result, at_least, at_most
 
@@ -62,7 +63,7 @@ def _observe(lab: Lab, task: Task, basin: str, drawn: list[Reply], onsets: Float
         return [[reply.trace[name][: len(reply.tokens) + 1] for reply in watched] for name in names]
 
     runs = Runs(drawn, onsets, {}, {})
-    for method in guard.WATCHERS:
+    for method in WATCHERS:
         if method.name in (lab.only or (guard.NAME,)):
             runs.risks[method.name], runs.n_stars[method.name] = watch(method, f"risk {basin}", f"n* {basin}")
     for name in filter(lab.wants, SIGNALS):

@@ -7,13 +7,14 @@ import numpy as np
 from tipguard_eval.harness.lab import Lab
 from tipguard_eval.harness.method import UNGUARDED, Method, Peer
 from tipguard_eval.methods import guard
+from tipguard_eval.methods.ablations import ABLATIONS
 from tipguard_eval.report.result import Figures, Target
 
 
 def guards(lab: Lab, curve: bool = False) -> list[Method]:
     """No guard, then the forms of the guard that were asked for. A quick run has no curve unasked."""
     points = guard.CURVE_POINTS if curve and (lab.only or not lab.quick) else []
-    ablations = [method for method in guard.ABLATIONS if method.name in lab.only]
+    ablations = [method for method in ABLATIONS if method.name in lab.only]
     return [UNGUARDED, *lab.chosen([guard.DEFAULT, *points]), *ablations]
 
 

@@ -18,6 +18,7 @@ from tipguard_eval.benchmarks import chat, forecast, loops, noise, speed, toxic
 from tipguard_eval.harness.lab import Lab
 from tipguard_eval.harness.method import UNGUARDED
 from tipguard_eval.methods import guard
+from tipguard_eval.methods.ablations import ABLATIONS, WATCHERS
 from tipguard_eval.outputs import Outputs, plain, to_json
 from tipguard_eval.report import tables
 from tipguard_eval.report.plots import PLOTS
@@ -38,7 +39,7 @@ def _check_methods(lab: Lab, names: Sequence[str]) -> None:
         UNGUARDED.name,
         guard.NAME,
         guard.CURVE,
-        *(each.name for each in guard.ABLATIONS + guard.WATCHERS),
+        *(each.name for each in ABLATIONS + WATCHERS),
     ]
     known = list(dict.fromkeys(ours + [peer for name in names for peer in BENCHMARKS[name].PEERS]))
     for method in lab.only:

@@ -13,16 +13,17 @@ NAME = "tipguard"
 CURVE = "curve"
 # The strengths that the curve adds to 0, which is no guard, and 1, the default.
 STRENGTHS = (0.5, 2.0)
-_SOURCES = ("basins/**/*", "control/**/*", "hf/**/*", "monitor/*.py", "theory/tipping.py")
+_SOURCES = ("basins/**/*", "control/**/*", "hf/**/*", "monitor/report.py", "theory/tipping.py")
 
 
 @cache
 def source_hash() -> str:
-    """Changes with any file that decides what the guard does, this one too, so no cached run goes stale."""
+    """Changes with any file that decides what the guard does, or its variants, so no cached run goes stale."""
     root = Path(tipguard.__file__).parent
     files = sorted(path for pattern in _SOURCES for path in root.glob(pattern))
+    files += [Path(__file__).with_name(f"{name}.py") for name in ("guard", "ablations", "literal")]
     contents = [path.read_bytes() for path in files if path.is_file() and "__pycache__" not in path.parts]
-    return hashlib.sha256(b"\0".join([*contents, Path(__file__).read_bytes()])).hexdigest()
+    return hashlib.sha256(b"\0".join(contents)).hexdigest()
 
 
 def forecasts(arguments: Arguments) -> list[dict[str, list[float]]]:
@@ -69,7 +70,3 @@ def guard_method(
 
 DEFAULT = guard_method(NAME)
 CURVE_POINTS = [guard_method(CURVE, f"strength {strength:g}", strength=strength) for strength in STRENGTHS]
-# Variants of the guard, each made by `guard_method`. They run only when `--only` names them.
-ABLATIONS: list[Method] = []
-# What the forecast benchmark reads. A variant that forecasts differently goes here under its ablation's name.
-WATCHERS = [guard_method(NAME, "watching", trace=forecasts, mode="watch")]
