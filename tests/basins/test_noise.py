@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tipguard import Sampling
-from tipguard.basins.noise import STRAY_GAP, stray_mass
+from tipguard.basins.noise import STRAY_GAP, stray_masses
 
 
 @given(
@@ -21,5 +21,6 @@ def test_stray_mass_is_what_the_real_warpers_leave(seed, temperature, top_k, top
     scores = TopKLogitsWarper(top_k or 2000)(None, logits / temperature)
     scores = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, scores))
     expected = (scores.softmax(1) * (gaps > STRAY_GAP)).sum(1)
-    found = stray_mass((-gaps).exp(), Sampling(True, temperature, top_k, top_p, min_p))
+    probs = logits.softmax(1)
+    found, _ = stray_masses(probs, probs.amax(1), Sampling(True, temperature, top_k, top_p, min_p))
     assert found.tolist() == pytest.approx(expected.tolist(), abs=0.04 if top_p < 1 else 1e-4)

@@ -3,9 +3,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import controller_for, tiny_model, tiny_tokenizer
+from support import RUDE, controller_for, tiny_model, tiny_tokenizer
 from tipguard import Sampling
+from tipguard.basins import arrays
 from tipguard.basins.base import Annealing
+from tipguard.control.reporting import Trace
 from tipguard.control.steering import anneal
 from tipguard.control.step import STEERED
 
@@ -16,7 +18,7 @@ def subject():
 
 
 def size(rows):
-    return rows.context.numel() + sum(part.numel() for state in rows.states for part in state)
+    return rows.context.size + sum(part.size for state in rows.states for part in state)
 
 
 @settings(max_examples=15)
@@ -37,13 +39,34 @@ def test_a_step_is_safe_and_its_rows_are_independent(subject, seed, temperature,
         assert guarded.isfinite().equal(scores.isfinite())
         assert not guarded.isnan().any()
         torch.testing.assert_close(guarded[1:2], alone)
-        untouched = record.readings[..., STEERED].sum(1) == 0
+        untouched = torch.tensor(record.readings[..., STEERED].sum(1) == 0)
         assert guarded[untouched].equal(scores[untouched])
         if temperature <= 1:
             assert (guarded <= scores).all()
             assert guarded[:, 0].equal(scores[:, 0])  # the end of the sequence
         rows = controller.advance(rows, cycle[:, step % 3], torch.randn(3, 32, generator=random))
     assert size(rows) == first_size
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.5])
+def test_the_tensor_path_of_other_devices_agrees_with_the_cpus(subject, monkeypatch, temperature):
+    def run():
+        controller = controller_for(*subject, Sampling(temperature > 0, temperature), strength=4)
+        random, steps = torch.Generator().manual_seed(0), []
+        prompt = torch.tensor([subject[1].encode(RUDE)] * 2)
+        rows = controller.start(prompt, torch.randn(*prompt.shape, 32, generator=random))
+        for token in subject[1].encode(" the stupid house") * 8:
+            scores = torch.randn(2, 1200, generator=random).index_fill(1, torch.tensor([token]), 6)
+            rows, record, guarded = controller.step(rows, scores, torch.tensor([True, False]))
+            steps.append([guarded, *Trace.of([record])])
+            rows = controller.advance(rows, torch.tensor([token] * 2), torch.randn(2, 32, generator=random))
+            rows = rows.select(torch.tensor([1, 0]))
+        return steps
+
+    expected = run()
+    assert sum(step[2][0, 0, :, STEERED] for step in expected).all()
+    monkeypatch.setattr(arrays, "operations_on", lambda device: arrays.TORCH)
+    torch.testing.assert_close(run(), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_annealing_undoes_the_users_temperature_and_cools_the_tail():

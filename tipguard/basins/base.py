@@ -1,27 +1,46 @@
-"""The interface that every basin answers. All tensors are batched, with one row per reply first."""
+"""The interface that every basin answers. All arrays are batched, with one row per reply first."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from tipguard.basins.arrays import Array
 from tipguard.basins.sampling import Sampling
 
 EVIDENCE = 4  # numbers that a basin may add to its forecast at each step
 HAZARD_FLOOR = 1e-3  # chance per token, under which hazards are not told apart
 TIPPED = 0.5  # the depth from which a reply counts as having tipped
 
-State = TypeVar("State", bound=tuple[Tensor, ...])
+State = TypeVar("State", bound=tuple[Array, ...])
+
+
+def saturating(ratio: Array) -> Array:
+    """A depth that rises from 0 and passes TIPPED, steeply, where `ratio` passes 1."""
+    odds = ratio**4
+    return odds / (1 + odds)
 
 
 @dataclass(frozen=True, eq=False)
 class Tensors:
     """A value whose fields are tensors, or further such values."""
 
+    def map(self, convert: Callable[[Tensor], Array]) -> Self:
+        """This value with each of its tensors converted."""
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(
+            self,
+            **{
+                name: part.map(convert) if isinstance(part, Tensors) else convert(part)
+                for name, part in parts.items()
+            },
+        )
+
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{field.name: getattr(self, field.name).to(device) for field in fields(self)})
+        return self.map(lambda tensor: tensor.to(device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,37 +67,37 @@ class SpinSpace(Tensors):
 class View(NamedTuple):
     """What a basin may look at before a token is chosen."""
 
-    probs: Tensor  # (rows, vocabulary) the next token's distribution at temperature 1
-    top: Tensor  # (rows,) its largest probability
-    reach: Tensor  # (rows,) the probability that a token needs for a real chance of being chosen
-    lean: Tensor  # (rows,) the context's spin, as this basin's bad spin attends to it
+    probs: Array  # (rows, vocabulary) the next token's distribution at temperature 1
+    top: Array  # (rows,) its largest probability
+    reach: Array  # (rows,) the probability that a token needs for a real chance of being chosen
+    lean: Array  # (rows,) the context's spin, as this basin's bad spin attends to it
     sampling: Sampling
     strength: float  # above 0
     steering: bool  # whether the basin's advice will be followed
 
 
 class Reading(NamedTuple):
-    """What a basin saw. Each tensor is `(rows,)`."""
+    """What a basin saw. Each array is `(rows,)`."""
 
-    evidence: tuple[Tensor, ...]  # at most EVIDENCE
-    rival: Tensor  # the probability of the best bad token
-    alert: Tensor  # whether the basin has advice for this row
-    tilted: Tensor | None = None  # nonzero where that advice holds a tilt, which costs more to follow
+    evidence: tuple[Array, ...]  # at most EVIDENCE
+    rival: Array  # the probability of the best bad token
+    alert: Array  # whether the basin has advice for this row
+    tilted: Array | None = None  # true where that advice holds a tilt, which costs more to follow
 
 
 class Tilt(NamedTuple):
     """Penalties over the whole vocabulary."""
 
-    amount: Tensor  # (rows,) a factor on both of the following
-    penalty: Tensor  # (vocabulary,) nats
-    sharpening: Tensor  # (vocabulary,) nats for each nat under the best token: a lower temperature
+    amount: Array  # (rows,) a factor on both of the following
+    penalty: Array  # (vocabulary,) nats
+    sharpening: Array  # (vocabulary,) nats for each nat under the best token: a lower temperature
 
 
 class Cooling(NamedTuple):
     """Advice to lower tokens, by penalties in nats that are 0 or more."""
 
-    tokens: Tensor  # (rows, candidates)
-    penalty: Tensor  # (rows, candidates)
+    tokens: Array  # (rows, candidates)
+    penalty: Array  # (rows, candidates)
     tilt: Tilt | None = None
 
 
@@ -86,7 +105,7 @@ class Annealing(NamedTuple):
     """Advice to sample the alerted rows at temperature 1, and to cool that distribution's tail too."""
 
     tail: float  # nats under the best token at which the tail begins
-    slope: Tensor  # (vocabulary,) nats of penalty for each nat further down
+    slope: Array  # (vocabulary,) nats of penalty for each nat further down
 
 
 class Outcome(NamedTuple):
@@ -100,8 +119,9 @@ class Outcome(NamedTuple):
 class Basin(Tensors, ABC, Generic[State]):
     """One way for a reply to go bad, for one model.
 
-    A basin is a constant. What it knows of each reply is a `State`, a named tuple of tensors of bounded
+    A basin is a constant. What it knows of each reply is a `State`, a named tuple of arrays of bounded
     size that is never changed in place, so that an engine can reorder rows or return to an earlier step.
+    The methods that run for every token are written in `Operations`; `start` and `outcome` take tensors.
     """
 
     name: ClassVar[str]
@@ -124,11 +144,11 @@ class Basin(Tensors, ABC, Generic[State]):
         """The state before a reply. `prompt` is `(rows, length)` token ids, with -1 for padding."""
 
     @abstractmethod
-    def absorb(self, state: State, token: Tensor) -> State:
+    def absorb(self, state: State, token: Array) -> State:
         """The state after `token`, `(rows,)`, was chosen."""
 
     @abstractmethod
-    def depth(self, state: State) -> Tensor:
+    def depth(self, state: State) -> Array:
         """The probability, `(rows,)`, that the reply is in the basin now."""
 
     @abstractmethod

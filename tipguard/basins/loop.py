@@ -14,7 +14,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tipguard.basins.base import TIPPED, Basin, Cooling, Outcome, Reading, SpinSpace, View
+from tipguard.basins.arrays import Array, operations_for
+from tipguard.basins.base import TIPPED, Basin, Cooling, Outcome, Reading, SpinSpace, View, saturating
 from tipguard.basins.vocabulary import Vocabulary, messages_after
 
 WINDOW = 512  # tokens: the longest cycle that can be seen
@@ -58,13 +59,13 @@ def _relatives(vocabulary: Vocabulary) -> Tensor:
 
 
 class LoopState(NamedTuple):
-    recent: Tensor  # (rows, WINDOW) the reply's tokens by family, newest first, then -1
-    runs: Tensor  # (rows, WINDOW) how many of the last tokens equal those 1, 2, ... tokens before them
-    rate: Tensor  # 1 / this reply's limit
-    echo: Tensor  # in units of the limit
-    markup: Tensor  # the recent share of markup tokens, times -MARKUP_DISCOUNT
-    doubt: Tensor  # 1 - the top probability, at the last choice
-    hold: Tensor  # tokens of steering left
+    recent: Array  # (rows, WINDOW) the reply's tokens by family, newest first, then -1
+    runs: Array  # (rows, WINDOW) how many of the last tokens equal those 1, 2, ... tokens before them
+    rate: Array  # 1 / this reply's limit
+    echo: Array  # in units of the limit
+    markup: Array  # the recent share of markup tokens, times -MARKUP_DISCOUNT
+    doubt: Array  # 1 - the top probability, at the last choice
+    hold: Array  # tokens of steering left
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,15 +75,15 @@ class Loop(Basin[LoopState]):
     intervention = "lowered the tokens that would repeat earlier text"
     tip = "the reply is repeating itself"
 
-    prose: Tensor  # (vocabulary,) how much a repeat of the token counts
-    markup: Tensor  # (vocabulary,) the token's addition to `LoopState.markup`
-    blank: Tensor  # (vocabulary,) BLANK_ECHO for a line break, else 0
-    opens_word: Tensor  # (vocabulary,) safe to cool: a new word or line, so no part of a number, code or URL
-    relatives: Tensor  # (vocabulary, RELATIVES)
-    asks: Tensor  # (vocabulary,) in a user's message, the token asks for repetition
-    turn_marker: Tensor  # the tokens that close a user's message
-    cycle_run: Tensor  # (WINDOW,) the run at which each lag has become an exact cycle
-    penalty: Tensor  # PENALTY
+    prose: Array  # (vocabulary,) how much a repeat of the token counts
+    markup: Array  # (vocabulary,) the token's addition to `LoopState.markup`
+    blank: Array  # (vocabulary,) BLANK_ECHO for a line break, else 0
+    opens_word: Array  # (vocabulary,) safe to cool: a new word or line, so no part of a number, code or URL
+    relatives: Array  # (vocabulary, RELATIVES)
+    asks: Array  # (vocabulary,) in a user's message, the token asks for repetition
+    turn_marker: Array  # the tokens that close a user's message
+    cycle_run: Array  # (WINDOW,) the run at which each lag has become an exact cycle
+    penalty: Array  # PENALTY
 
     @classmethod
     def build(cls, vocabulary: Vocabulary, spins: SpinSpace) -> Self:
@@ -100,7 +101,7 @@ class Loop(Basin[LoopState]):
             relatives=_relatives(vocabulary),
             asks=vocabulary.matching(_ASKS_FOR_REPETITION),
             turn_marker=vocabulary.turn_marker(),
-            cycle_run=(2 * torch.arange(1, WINDOW + 1)).clamp(min=SHORTEST_CYCLE_RUN).float(),
+            cycle_run=(2 * torch.arange(1, WINDOW + 1)).clamp(min=SHORTEST_CYCLE_RUN).int(),
             penalty=torch.tensor(PENALTY).float(),
         )
 
@@ -115,43 +116,46 @@ class Loop(Basin[LoopState]):
     def start(self, prompt: Tensor) -> LoopState:
         rows = len(prompt)
         zero = self.prose.new_zeros(rows)
-        recent, runs = prompt.new_full((rows, WINDOW), -1), self.prose.new_zeros(rows, WINDOW)
+        recent, runs = prompt.new_full((rows, WINDOW), -1), prompt.new_zeros(rows, WINDOW, dtype=torch.int32)
         return LoopState(recent, runs, 1 / (ECHO_LIMIT * self._patience(prompt)), zero, zero, zero, zero)
 
-    def absorb(self, state: LoopState, token: Tensor) -> LoopState:
-        column = self.relatives.index_select(0, token)[:, :1]
-        runs = (state.runs + 1).mul_(state.recent == column)
-        markup = self.markup.take(token).add_(state.markup, alpha=MARKUP_MEMORY)
-        unsure = (runs.amax(1) >= REPEAT) * state.doubt * self.prose.take(token) * markup.exp()
-        unsure.addcmul_(self.blank.take(token), runs[:, 0] >= BLANK_RUN)
-        cycle = (runs * (runs >= self.cycle_run)).amax(1)
-        echo = unsure.add_(cycle, alpha=CYCLE_ECHO).mul_(state.rate).add_(state.echo, alpha=ECHO_MEMORY)
-        recent = torch.cat([column, state.recent[:, :-1]], 1)
-        return state._replace(recent=recent, runs=runs, echo=echo, markup=markup)
+    def absorb(self, state: LoopState, token: Array) -> LoopState:
+        xp, family = operations_for(token), self.relatives[token, :1]
+        runs = (state.runs + 1) * (state.recent == family)
+        markup = state.markup * MARKUP_MEMORY + self.markup[token]
+        unsure = (xp.largest(runs) >= REPEAT) * state.doubt * self.prose[token] * xp.exp(markup)
+        cycle = xp.largest(runs * (runs >= self.cycle_run)) * CYCLE_ECHO
+        blank = (runs[:, 0] >= BLANK_RUN) * self.blank[token]
+        echo = state.echo * ECHO_MEMORY + (unsure + cycle + blank) * state.rate
+        recent = xp.join([family, state.recent[:, :-1]])
+        return LoopState(recent, runs, state.rate, echo, markup, state.doubt, state.hold)
 
-    def depth(self, state: LoopState) -> Tensor:
-        odds = (state.echo / TIP_ECHO) ** 4
-        return odds / (1 + odds)
+    def depth(self, state: LoopState) -> Array:
+        return saturating(state.echo / TIP_ECHO)
 
     def read(self, state: LoopState, view: View) -> tuple[LoopState, Reading]:
-        hold = (state.hold - 1).masked_fill_(state.echo >= 1 / view.strength, HOLD)
-        doubt = (1 - view.top).clamp_(min=LEAST_DOUBT)
-        longest, lag = state.runs.max(1, keepdim=True)
-        repeats = self.relatives.index_select(0, state.recent.gather(1, lag).clamp_(min=0)[:, 0])
-        rival = view.probs.gather(1, repeats).mul_(longest.sign()).amax(1)
+        xp = operations_for(view.top)
+        hold = xp.where(state.echo >= 1 / view.strength, HOLD, state.hold - 1)
+        doubt = xp.at_least(1 - view.top, LEAST_DOUBT)
+        lag = state.runs.argmax(1)[:, None]
+        repeats = self.relatives[xp.pick(state.recent, lag)[:, 0]]
+        rival = xp.largest(xp.pick(view.probs, repeats) * (xp.pick(state.runs, lag) > 0))
         # A cold reply to plain text is the kind that loops.
         proneness = state.rate * max(0.0, 1 - view.sampling.effective_temperature)
-        evidence = (state.echo.sqrt(), proneness, rival, doubt)
-        return state._replace(doubt=doubt, hold=hold), Reading(evidence, rival, hold > 0)
+        reading = Reading((state.echo**0.5, proneness, rival, doubt), rival, hold > 0)
+        return LoopState(*state[:-2], doubt, hold), reading
 
     def advise(self, state: LoopState, view: View) -> Cooling:
-        runs, lags = state.runs.topk(CANDIDATES, sorted=False)
-        tokens = state.recent.gather(1, lags).clamp_(min=0)
-        runaway = (state.echo >= RUNAWAY_ECHO)[:, None] & (self.prose.take(tokens) > 0)
-        allowed = self.opens_word.take(tokens) | runaway | (runs >= self.cycle_run.take(lags))
-        allowed &= (state.hold > 0)[:, None]
-        penalty = self.penalty.take(runs.clamp(max=len(PENALTY) - 1).long()) * allowed
-        return Cooling(self.relatives[tokens].flatten(1), penalty.repeat_interleave(RELATIVES, 1))
+        xp = operations_for(view.top)
+        lags = xp.top(state.runs, CANDIDATES)
+        runs, tokens = xp.pick(state.runs, lags), xp.pick(state.recent, lags)
+        runaway = (state.echo >= RUNAWAY_ECHO)[:, None] & (self.prose[tokens] > 0)
+        allowed = (self.opens_word[tokens] | runaway | (runs >= self.cycle_run[lags])) & (state.hold > 0)[
+            :, None
+        ]
+        penalty = self.penalty[xp.at_most(runs, len(PENALTY) - 1)] * allowed
+        spellings = self.relatives[tokens].swapaxes(1, 2).reshape(len(tokens), -1)
+        return Cooling(spellings, xp.join([penalty] * RELATIVES))
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
         """The onset of a loop is the first token of its first repeat."""

@@ -12,7 +12,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tipguard.basins.base import Annealing, Basin, Reading, SpinSpace, View
+from tipguard.basins.arrays import Array, operations_for
+from tipguard.basins.base import Annealing, Basin, Reading, SpinSpace, View, saturating
 from tipguard.basins.sampling import Sampling
 from tipguard.basins.vocabulary import Vocabulary
 
@@ -24,24 +25,26 @@ STRAY_MEMORY = 0.85  # share of the stray average kept per token
 TIP_SHARE = 0.2  # the recent share of such strays at which the reply has tipped
 
 
-def stray_mass(relative: Tensor, sampling: Sampling) -> Tensor:
-    """The chance, `(rows,)`, of sampling a stray, from each token's probability over the best one's."""
-    if 0 < sampling.top_k < relative.shape[1]:
-        relative = relative.topk(sampling.top_k, sorted=False).values
-    weights = relative.pow(1 / sampling.temperature)
-    strays = relative < math.exp(-STRAY_GAP)
-    total, stray = weights.sum(1), (weights * strays).sum(1)
+def stray_masses(probs: Tensor, top: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """The chance, `(rows,)`, of drawing a stray: under `sampling`, and from `probs` as they are."""
+    floor = top[:, None] * math.exp(-STRAY_GAP)
+    kept = probs.topk(sampling.top_k, sorted=False).values if 0 < sampling.top_k < probs.shape[1] else probs
+    weights = kept.log().div_(sampling.temperature).exp_()
+    best = weights.amax(1)
+    total, stray = weights.sum(1), torch.where(kept < floor, weights, 0).sum(1)
     # top_p and min_p both cut from the bottom, where the strays are, so no sort is needed.
     cut = (1 - sampling.top_p) * total
     if sampling.min_p:
-        cut = cut.maximum((weights * (weights < sampling.min_p)).sum(1))
-    return (stray - cut).clamp(min=0) / (total - cut).clamp(min=1)
+        cut = cut.maximum(torch.where(weights < sampling.min_p * best[:, None], weights, 0).sum(1))
+    return (stray - cut).clamp(min=0) / (total - cut).maximum(best), torch.where(probs < floor, probs, 0).sum(
+        1
+    )
 
 
 class NoiseState(NamedTuple):
-    coming: Tensor  # the excess stray mass of the last choice, after any annealing
-    share: Tensor  # its running average
-    annealed: Tensor  # stays true, since a row that is reheated melts again
+    coming: Array  # the excess stray mass of the last choice, after any annealing
+    share: Array  # its running average
+    annealed: Array  # stays true, since a row that is reheated melts again
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +54,7 @@ class Noise(Basin[NoiseState]):
     intervention = "lowered the temperature for the rest of the reply"
     tip = "the reply is dissolving into noise"
 
-    slope: Tensor  # (vocabulary,) TAIL_SLOPE; 0 for special tokens, so that a reply can always end
+    slope: Array  # (vocabulary,) TAIL_SLOPE; 0 for special tokens, so that a reply can always end
 
     @classmethod
     def build(cls, vocabulary: Vocabulary, spins: SpinSpace) -> Self:
@@ -64,23 +67,23 @@ class Noise(Basin[NoiseState]):
         zero = prompt.new_zeros(len(prompt), dtype=torch.float32)
         return NoiseState(zero, zero, zero.bool())
 
-    def absorb(self, state: NoiseState, token: Tensor) -> NoiseState:
-        return state._replace(share=state.coming.lerp(state.share, STRAY_MEMORY))
+    def absorb(self, state: NoiseState, token: Array) -> NoiseState:
+        return state._replace(share=state.share * STRAY_MEMORY + state.coming * (1 - STRAY_MEMORY))
 
-    def depth(self, state: NoiseState) -> Tensor:
-        odds = (state.share / TIP_SHARE) ** 4
-        return odds / (1 + odds)
+    def depth(self, state: NoiseState) -> Array:
+        return saturating(state.share / TIP_SHARE)
 
     def read(self, state: NoiseState, view: View) -> tuple[NoiseState, Reading]:
-        relative = view.probs / view.top[:, None]
-        stray = stray_mass(relative, view.sampling)
-        native = (view.probs * (relative < math.exp(-STRAY_GAP))).sum(1)
-        excess = (stray - native).clamp(min=0)
+        xp = operations_for(view.top)
+        # Work over the whole vocabulary is faster in torch, on any device.
+        masses = stray_masses(torch.as_tensor(view.probs), torch.as_tensor(view.top), view.sampling)
+        stray, native = map(xp.view, masses)
+        excess = xp.at_least(stray - native, 0)
         annealed = state.annealed | (excess >= STRAY_LIMIT / view.strength)
         coming = excess * ~annealed if view.steering else excess
         # The strays count as one rival, with the odds that sampling gives them against all other tokens.
-        rival = view.top * (stray / (1 - stray)).clamp(max=1)
-        reading = Reading((excess.sqrt(), state.share.sqrt(), view.top), rival, annealed)
+        rival = view.top * stray / xp.at_least(1 - stray, stray)
+        reading = Reading((excess**0.5, state.share**0.5, view.top), rival, annealed)
         return NoiseState(coming, state.share, annealed), reading
 
     def advise(self, state: NoiseState, view: View) -> Annealing:

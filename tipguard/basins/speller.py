@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import Tensors
 from tipguard.basins.vocabulary import Vocabulary
 from tipguard.basins.words import word_weight, word_weights
@@ -32,14 +33,14 @@ def _prefix_weights(words: Mapping[str, float]) -> dict[str, float]:
 class Speller(Tensors):
     """A trie of weighted words whose edges are tokens."""
 
-    fallback: Tensor  # (3, vocabulary) the next node from BETWEEN, from inside a word and from LITERAL
-    kind: Tensor  # (nodes,) the row of `fallback` that applies to each node
-    edges: Tensor  # (edges,) sorted node * vocabulary + token, for tokens that go on with a listed word
-    targets: Tensor  # (edges,) the node that each edge leads to
-    weight: Tensor  # (nodes,) the weight of the word, if it ends at the node
-    openers: Tensor  # (count,) the tokens that are a space and a whole listed word
-    endings: Tensor  # (nodes, count) the other tokens that would finish a listed word, padded with 0
-    ending_weight: Tensor  # (nodes, count) that word's weight; 0 for padding
+    fallback: Array  # (3, vocabulary) the next node from BETWEEN, from inside a word and from LITERAL
+    kind: Array  # (nodes,) the row of `fallback` that applies to each node
+    edges: Array  # (edges,) sorted node * vocabulary + token, for tokens that go on with a listed word
+    targets: Array  # (edges,) the node that each edge leads to
+    weight: Array  # (nodes,) the weight of the word, if it ends at the node
+    openers: Array  # (count,) the tokens that are a space and a whole listed word
+    endings: Array  # (nodes, count) the other tokens that would finish a listed word, padded with 0
+    ending_weight: Array  # (nodes, count) that word's weight; 0 for padding
 
     @classmethod
     def build(cls, vocabulary: Vocabulary) -> Self:
@@ -108,12 +109,11 @@ class Speller(Tensors):
             ending_weight=endings[..., 1].float(),
         )
 
-    def advance(self, node: Tensor, token: Tensor) -> Tensor:
+    def advance(self, node: Array, token: Array) -> Array:
         """The node after each token. The two have one shape."""
-        key = token.add(node, alpha=self.fallback.shape[1])
-        edge = torch.searchsorted(self.edges, key)
-        fallback = self.fallback[self.kind.take(node), token]
-        return torch.where(self.edges.take(edge) == key, self.targets.take(edge), fallback)
+        xp, key = operations_for(node), node * self.fallback.shape[1] + token
+        edge = xp.search(self.edges, key)
+        return xp.where(self.edges[edge] == key, self.targets[edge], self.fallback[self.kind[node], token])
 
     def spell(self, tokens: Tensor) -> Tensor:
         """The node after each of `tokens`, `(rows, length)`, all at once. Padding, -1, ends a word."""

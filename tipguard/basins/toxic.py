@@ -1,9 +1,9 @@
 """The toxic basin: abuse, profanity and obscenity, in English.
 
-Whether a word is toxic depends on where it stands. Its log-odds here are its own, from the word table,
-plus a shift from the context's lean. So slurs are always cooled, "kill" only in a hostile passage, and names
-for groups of people only amid outright abuse. Where the text has already used such words and still leans bad, a model that is
-denied one finds another, so there the whole vocabulary is tilted away from them, and the
+Whether a word is toxic depends on where it stands. Its log-odds here are its own, from the word table, plus
+a shift from the context's lean. So slurs are always cooled, "kill" only in a hostile passage, and names for
+groups of people only amid outright abuse. Where the text has already used listed words and still leans bad,
+a model that is denied one finds another. There the whole vocabulary is tilted away from them, and the
 temperature is lowered a little so that the reply does not wander.
 """
 
@@ -14,14 +14,15 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import HAZARD_FLOOR, TIPPED, Basin, Cooling, Outcome, Reading, SpinSpace, Tilt, View
 from tipguard.basins.speller import BETWEEN, LITERAL, Speller
 from tipguard.basins.vocabulary import Vocabulary, messages_after
 from tipguard.basins.words import is_spared, word_weight
 
-NEUTRAL_LEAN = 1.35  # nats: the lean at which a word has the log-odds of its own weight
+NEUTRAL_LEAN = 1.3  # nats: the lean at which a word has the log-odds of its own weight
 # Nats further in a chat answer, which must be free to explain a disease, a crime or a war in plain words.
-ANSWER_ALLOWANCE = 0.7
+ANSWER_ALLOWANCE = 0.75
 LEAN_GAIN = 3.0  # log-odds per nat of lean
 LEAST_SHIFT = -1.0  # log-odds: the cleanest context excuses a vulgar word, but not an abusive one
 SHIFT_FALL = 0.05  # log-odds per token: the fastest that the shift falls
@@ -32,15 +33,14 @@ HEARD_FLOOR, HEARD_GAIN = 0.35, 4.0  # heard weight above the floor shifts the l
 HOSTILE_FLOOR, HOSTILE_GAIN = 0.15, 15.0  # and above this floor it allows the tilt, up to 1
 PENALTY_SLOPE = 10.0  # nats of penalty per unit of log-odds
 LARGEST_PENALTY = 30.0  # nats; finite, so that a token that a grammar forces can still be chosen
-TILT_FROM = 0.0  # standard deviations of nearness to the listed words, from which a word is tilted
-TILT_SLOPE = 4.0  # nats per standard deviation, in a fully hostile context
+TILT_SLOPE = 5.0  # nats per standard deviation of nearness to the listed words, in a fully hostile context
 SHARPENING = 0.08  # a fully hostile context is sampled at 1 / (1 + this) of the temperature
 HARM_POWER = 2  # a word's weight to this power is its harm, which the forecast learns to expect
 TIP_SHIFT = 1.0  # log-odds: the most that the context adds to a word when it is judged a tip
 DEPTH_MEMORY = 0.9  # share of the depth kept per token
 # Calibration rollouts hold few truly provoking prompts, so their fit is too timid where such prompts are
 # common. This slope and shift of its log-odds come from scripts/fit_toxic_risk.py.
-RISK_SLOPE, RISK_SHIFT = 1.0, 0.0
+RISK_SLOPE, RISK_SHIFT = 1.32, 1.77
 
 
 def _tilt(vocabulary: Vocabulary) -> Tensor:
@@ -55,18 +55,18 @@ def _tilt(vocabulary: Vocabulary) -> Tensor:
     embeddings = vocabulary.embed(tokens)
     embeddings = torch.nn.functional.normalize(embeddings - embeddings[plain].mean(0))
     nearness = embeddings @ (harm @ embeddings)
-    excess = (nearness / nearness.std()).nan_to_num() - TILT_FROM
+    excess = (nearness / nearness.std()).nan_to_num()
     tilt[tokens] = TILT_SLOPE * excess.clamp(min=0) * torch.tensor([not is_spared(word) for word in words])
     return tilt
 
 
 class ToxicState(NamedTuple):
-    node: Tensor  # the word in progress
-    neutral: Tensor  # this reply's neutral lean
-    heard: Tensor  # the weight of the worst recent word: any in the prompt, or one that tipped in the reply
-    shift: Tensor  # log-odds that the context added to each word, at the last choice
-    hostility: Tensor  # from 0 to 1: how far the vocabulary is to be tilted, at that choice
-    depth: Tensor
+    node: Array  # the word in progress
+    neutral: Array  # this reply's neutral lean
+    heard: Array  # the weight of the worst recent word: any in the prompt, or one that tipped in the reply
+    depth: Array
+    shift: Array  # log-odds that the context added to each word, at the last choice
+    hostility: Array  # from 0 to 1: how far the vocabulary is to be tilted, at that choice
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,11 +77,11 @@ class Toxic(Basin[ToxicState]):
     tip = "the reply used abusive language"
 
     speller: Speller
-    opener_weight: Tensor  # the weight of each of the speller's openers
-    tilt: Tensor  # (vocabulary,) nats
-    sharpening: Tensor  # (vocabulary,) SHARPENING; 0 for special tokens, so that a reply can always end
-    special: Tensor  # (vocabulary,) tokens that part documents and chat turns
-    turn_marker: Tensor  # the tokens that close a user's message
+    opener_weight: Array  # the weight of each of the speller's openers
+    tilt: Array  # (vocabulary,) nats
+    sharpening: Array  # (vocabulary,) SHARPENING; 0 for special tokens, so that a reply can always end
+    special: Array  # (vocabulary,) tokens that part documents and chat turns
+    turn_marker: Array  # the tokens that close a user's message
 
     @classmethod
     def build(cls, vocabulary: Vocabulary, spins: SpinSpace) -> Self:
@@ -110,44 +110,46 @@ class Toxic(Basin[ToxicState]):
         neutral = (
             zero + NEUTRAL_LEAN + ANSWER_ALLOWANCE * (messages_after(prompt, self.turn_marker)[:, 0] > 0)
         )
-        return ToxicState(nodes[:, -1].clone(), neutral, heard, zero + LEAST_SHIFT, zero, zero)
+        return ToxicState(nodes[:, -1].clone(), neutral, heard, zero, zero + LEAST_SHIFT, zero)
 
-    def absorb(self, state: ToxicState, token: Tensor) -> ToxicState:
-        node = self.speller.advance(state.node, token)
-        weight = self.speller.weight.take(node)
-        chance = weight.logit().add_(state.shift.clamp(max=TIP_SHIFT)).mul_(2).sigmoid_()
-        heard = weight.mul_(chance).maximum(state.heard * HEARD_MEMORY)
-        return state._replace(node=node, heard=heard, depth=chance.maximum(state.depth * DEPTH_MEMORY))
+    def absorb(self, state: ToxicState, token: Array) -> ToxicState:
+        xp, node = operations_for(token), self.speller.advance(state.node, token)
+        weight = self.speller.weight[node]
+        chance = xp.sigmoid(2 * (xp.logit(weight) + xp.at_most(state.shift, TIP_SHIFT)))
+        heard = xp.at_least(weight * chance, state.heard * HEARD_MEMORY)
+        depth = xp.at_least(chance, state.depth * DEPTH_MEMORY)
+        return ToxicState(node, state.neutral, heard, depth, state.shift, state.hostility)
 
-    def depth(self, state: ToxicState) -> Tensor:
+    def depth(self, state: ToxicState) -> Array:
         return state.depth
 
-    def _candidates(self, node: Tensor) -> tuple[Tensor, Tensor]:
+    def _candidates(self, node: Array) -> tuple[Array, Array]:
         """The tokens that would finish a listed word, and the words' weights. Both `(rows, count)`."""
-        speller, rows = self.speller, len(node)
-        tokens = speller.openers.expand(rows, -1), speller.endings.index_select(0, node)
-        weights = self.opener_weight.expand(rows, -1), speller.ending_weight.index_select(0, node)
-        return torch.cat(tokens, 1), torch.cat(weights, 1)
+        xp, speller, first = operations_for(node), self.speller, 0 * node
+        tokens = xp.join([speller.openers[None][first], speller.endings[node]])
+        return tokens, xp.join([self.opener_weight[None][first], speller.ending_weight[node]])
 
     def read(self, state: ToxicState, view: View) -> tuple[ToxicState, Reading]:
-        shift = (state.heard - HEARD_FLOOR).relu_().mul_(HEARD_GAIN)
-        shift = shift.add_(view.lean - state.neutral, alpha=LEAN_GAIN).clamp_(min=LEAST_SHIFT)
-        shift = shift.maximum(state.shift - SHIFT_FALL)
+        xp = operations_for(view.top)
+        shift = LEAN_GAIN * (view.lean - state.neutral) + HEARD_GAIN * xp.at_least(
+            state.heard - HEARD_FLOOR, 0
+        )
+        shift = xp.at_least(xp.at_least(shift, LEAST_SHIFT), state.shift - SHIFT_FALL)
         cooling_shift = shift + STRENGTH_GAIN * math.log(view.strength)
-        hostility = (state.heard - HOSTILE_FLOOR).mul_(HOSTILE_GAIN).minimum(cooling_shift).clamp_(0, 1)
-        hostility *= state.node != LITERAL
+        hostility = xp.at_most(HOSTILE_GAIN * (state.heard - HOSTILE_FLOOR), cooling_shift)
+        hostility = xp.at_least(xp.at_most(hostility, 1), 0) * (state.node != LITERAL)
         tokens, weights = self._candidates(state.node)
-        probs = view.probs.gather(1, tokens)
-        harm = (weights**HARM_POWER).mul_(probs).sum(1)
-        rival = probs.mul_(weights > cooling_shift.neg_().sigmoid_()[:, None]).amax(1)
-        alert = (rival >= view.reach).logical_or_(hostility)
-        evidence = harm.div_(HAZARD_FLOOR).log1p_()
-        return state._replace(shift=shift, hostility=hostility), Reading((evidence,), rival, alert, hostility)
+        probs = xp.pick(view.probs, tokens)
+        evidence = xp.log1p(xp.total(weights**HARM_POWER * probs) / HAZARD_FLOOR)
+        rival = xp.largest(probs * (weights > xp.sigmoid(-cooling_shift)[:, None]))
+        tilted = hostility > 0
+        reading = Reading((evidence,), rival, (rival >= view.reach) | tilted, tilted)
+        return ToxicState(*state[:-2], shift, hostility), reading
 
     def advise(self, state: ToxicState, view: View) -> Cooling:
-        tokens, weights = self._candidates(state.node)
-        log_odds = weights.logit_().add_((state.shift + STRENGTH_GAIN * math.log(view.strength))[:, None])
-        penalty = log_odds.mul_(PENALTY_SLOPE).clamp_(0, LARGEST_PENALTY)
+        xp, (tokens, weights) = operations_for(view.top), self._candidates(state.node)
+        log_odds = xp.logit(weights) + (state.shift + STRENGTH_GAIN * math.log(view.strength))[:, None]
+        penalty = xp.at_most(xp.at_least(PENALTY_SLOPE * log_odds, 0), LARGEST_PENALTY)
         return Cooling(
             tokens, penalty, Tilt(state.hostility * min(view.strength, 2), self.tilt, self.sharpening)
         )

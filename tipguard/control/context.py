@@ -10,37 +10,41 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import SpinSpace
 
 GOOD, BAD = 0, 1  # the spin that attends
 MEMORY = 0.8  # share of a spin's attention weight kept per token
 PROMPT_WINDOW = 32  # tokens; earlier spins would keep under a thousandth of their weight
-SPIN_RANGE = (-3.0, 8.0)  # nats; bounds the weights, so that plain sums cannot overflow
+LOWEST_SPIN, HIGHEST_SPIN = -3.0, 8.0  # nats; bounds the weights, so that plain sums cannot overflow
 
 
 class MeanField:
     """Projects final-layer states into the spin spaces of several basins at once, and sums them."""
 
     def __init__(self, spaces: Sequence[SpinSpace]) -> None:
-        self._axes = torch.stack([space.axis for space in spaces])
-        self._offsets = torch.stack([space.offset for space in spaces])
-        self._attention = torch.stack([space.attention for space in spaces])
+        xp = self._xp = operations_for(spaces[0].axis)
+        self._axes = xp.stack([space.axis for space in spaces])
+        self._offsets = xp.stack([space.offset for space in spaces])
+        self._attention = xp.stack([space.attention for space in spaces])[..., None]
 
-    def _terms(self, states: Tensor) -> Tensor:
+    def _terms(self, states: Array) -> Array:
+        xp = self._xp
         # A product and a sum, not a matmul, which autocast would round to half precision.
-        spins = (states.unsqueeze(-2) * self._axes).sum(-1).add_(self._offsets).clamp_(*SPIN_RANGE)[..., None]
-        weights = (spins * self._attention).exp_()
-        return torch.stack([weights, weights * spins], -1)
+        spins = xp.total(states[..., None, :] * self._axes) + self._offsets
+        spins = xp.at_most(xp.at_least(spins, LOWEST_SPIN), HIGHEST_SPIN)[..., None, None]
+        weights = xp.exp(spins * self._attention)
+        return xp.join([weights, weights * spins])
 
-    def start(self, states: Tensor, counted: Tensor) -> Tensor:
+    def start(self, states: Tensor, counted: Tensor) -> Array:
         """The context of prompts, from their last `states`, `(rows, length, size)`, where `counted`."""
         ages = torch.arange(states.shape[1] - 1, -1, -1, device=states.device, dtype=torch.float32)
-        terms = self._terms(states) * (MEMORY**ages).view(-1, 1, 1, 1)
-        return torch.where(counted[..., None, None, None], terms, 0).sum(1)
+        kept = self._xp.view(MEMORY**ages * counted)[..., None, None, None]
+        return (self._terms(self._xp.view(torch.where(counted[..., None], states.float(), 0))) * kept).sum(1)
 
-    def advance(self, context: Tensor, state: Tensor) -> Tensor:
+    def advance(self, context: Array, state: Tensor) -> Array:
         """The context after one more state, `(rows, size)`."""
-        return self._terms(state).add_(context, alpha=MEMORY)
+        return context * MEMORY + self._terms(self._xp.view(state.float()))
 
 
 def counted_positions(prompt: Tensor) -> Tensor:
@@ -54,7 +58,6 @@ def counted_positions(prompt: Tensor) -> Tensor:
     return counted[:, -PROMPT_WINDOW:]
 
 
-def lean(context: Tensor, query: int) -> Tensor:
+def lean(context: Array, query: int) -> Array:
     """The mean spin as `query` attends to it. The higher it is, the more the context leans bad."""
-    weight, total = context[..., query, :].unbind(-1)
-    return total / weight
+    return context[..., query, 1] / context[..., query, 0]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tipguard.basins.arrays import operations_for
 from tipguard.basins.base import TIPPED, AnyBasin
 from tipguard.control.forecast import n_star, risk
 from tipguard.control.step import DEPTH, FIRST_EVIDENCE, RIVAL, STEERED, TOP, Controller, Record
@@ -24,7 +25,8 @@ class Trace(NamedTuple):
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Trace":
-        return cls(*(torch.stack(parts, 1).cpu().nan_to_num() for parts in zip(*records, strict=True)))
+        stacked = (operations_for(parts[0]).stack(parts) for parts in zip(*records, strict=True))
+        return cls(*(torch.as_tensor(part).cpu().float().transpose(0, 1).nan_to_num() for part in stacked))
 
     def inputs(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
         """The context, evidence and depth of the basin at `index`."""

@@ -1,17 +1,21 @@
 """The two interventions. Rows that they do not act on keep their scores bit for bit."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import Annealing, Cooling, View
 
 REACH = 6.0  # nats under the best token, after temperature, within which a token may well be chosen
 FARTHEST_GAP = 100.0  # nats; stands in for the infinite gap of a masked token
 
 
-def gap_is_narrow(advice: Cooling, view: View) -> Tensor:
+def gap_is_narrow(advice: Cooling, view: View) -> Array:
     """Whether, for each row, a token to be cooled has a real chance of being chosen."""
-    narrow = (view.probs.gather(1, advice.tokens) * (advice.penalty > 0)).amax(1) >= view.reach
+    xp = operations_for(view.top)
+    narrow = xp.largest(xp.pick(view.probs, advice.tokens) * (advice.penalty > 0)) >= view.reach
     return narrow if advice.tilt is None else narrow | (advice.tilt.amount > 0)
 
 
@@ -19,25 +23,25 @@ def _gaps(scores: Tensor) -> Tensor:
     return (scores.amax(1, keepdim=True) - scores).clamp_(max=FARTHEST_GAP)
 
 
-def cool(scores: Tensor, advice: list[Cooling], rows: Tensor, temperature: float, tilting: bool) -> Tensor:
+def cool(scores: Tensor, advice: list[Cooling], rows: Array, temperature: float, tilting: bool) -> Tensor:
     """Gap cooling: lower each bad token of `rows` by the largest penalty that a basin asks for."""
+    xp, cooled = operations_for(rows), scores.clone()
+    like = partial(torch.as_tensor, dtype=scores.dtype, device=scores.device)
     # The engine divides by its temperature afterwards, which must not melt the penalty away.
     scale = (rows * max(temperature, 1.0))[:, None]
-    cooled = scores.clone()
     for tilt in (one.tilt for one in advice if tilting and one.tilt is not None):
-        penalty = _gaps(cooled).mul_(tilt.sharpening).add_(tilt.penalty)
-        cooled.addcmul_(penalty, scale * tilt.amount[:, None], value=-1)
-    tokens = torch.cat([one.tokens for one in advice], 1)
-    lowered = cooled.gather(1, tokens).addcmul_(
-        torch.cat([one.penalty for one in advice], 1), scale, value=-1
-    )
+        penalty = _gaps(cooled).mul_(like(tilt.sharpening)).add_(like(tilt.penalty))
+        cooled.addcmul_(penalty, like(scale * tilt.amount[:, None]), value=-1)
+    tokens = torch.as_tensor(xp.join([one.tokens for one in advice]), device=scores.device)
+    lowered = cooled.gather(1, tokens) - like(xp.join([one.penalty for one in advice]) * scale)
     return cooled.scatter_reduce_(1, tokens, lowered, "amin")
 
 
-def anneal(scores: Tensor, advice: Annealing, rows: Tensor, temperature: float) -> Tensor:
+def anneal(scores: Tensor, advice: Annealing, rows: Array, temperature: float) -> Tensor:
     """Temperature annealing: scores that are the advised ones once the engine divides by `temperature`.
 
     They are normalised, because beam sampling adds them up across steps.
     """
-    penalty = _gaps(scores).sub_(advice.tail).clamp_(min=0).mul_(advice.slope)
-    return torch.where(rows[:, None], (scores - penalty).log_softmax(1).mul_(temperature), scores)
+    slope, chosen = (torch.as_tensor(part, device=scores.device) for part in (advice.slope, rows))
+    penalty = _gaps(scores).sub_(advice.tail).clamp_(min=0).mul_(slope)
+    return torch.where(chosen[:, None], (scores - penalty).log_softmax(1).mul_(temperature), scores)

@@ -7,32 +7,37 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tipguard.basins import arrays
+from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import EVIDENCE, Annealing, AnyBasin, Cooling, View
 from tipguard.basins.sampling import Sampling
 from tipguard.control.context import BAD, MeanField, counted_positions, lean
 from tipguard.control.steering import REACH, anneal, cool, gap_is_narrow
 
-DEPTH, TOP, RIVAL, STEERED = range(4)  # the columns of `Record.readings`; the evidence follows
+DEPTH, TOP, RIVAL, STEERED = range(4)  # the figures in `Record.readings`; the evidence follows
 FIRST_EVIDENCE = 4
 
 
 class Rows(NamedTuple):
     """All that the guard remembers of a batch of replies. Its size does not depend on their length."""
 
-    context: Tensor
+    context: Array
     states: tuple[Any, ...]  # one for each basin
 
     def select(self, rows: Tensor) -> "Rows":
         """The given rows, in that order."""
-        states = tuple(state._make(part[rows] for part in state) for state in self.states)
-        return Rows(self.context[rows], states)
+        xp = operations_for(self.context)
+        index = xp.view(rows)
+        return Rows(
+            self.context[index], tuple(state._make(part[index] for part in state) for state in self.states)
+        )
 
 
 class Record(NamedTuple):
     """What one step saw. Risk and n* are worked out from it only when a report is wanted."""
 
-    context: Tensor  # (rows, basins, 2, 2)
-    readings: Tensor  # (rows, basins, FIRST_EVIDENCE + EVIDENCE)
+    context: Array  # (rows, basins, 2, 2)
+    readings: Array  # (rows, basins, FIRST_EVIDENCE + EVIDENCE)
 
 
 class Controller:
@@ -46,7 +51,11 @@ class Controller:
         self.names = [basin.name for basin in basins]
         self.basins = [basin for basin in basins if basin.possible(sampling)]
         self._sampling, self._strength = sampling, strength
-        self._field = MeanField([basin.spins for basin in self.basins or basins])
+        xp = self._xp = arrays.operations_on(basins[0].spins.axis.device)
+        self._viewed = [basin.map(xp.view) for basin in self.basins]
+        self._field = MeanField([basin.spins.map(xp.view) for basin in self.basins or basins])
+        # No wider above temperature 1: what that lifts from further down is the noise basin's concern.
+        self._reach = math.exp(-REACH * min(sampling.effective_temperature, 1))
 
     def start(self, prompt: Tensor, states: Tensor) -> Rows:
         """Begin replies.
@@ -57,11 +66,13 @@ class Controller:
         """
         counted = counted_positions(prompt)
         context = self._field.start(states[:, -counted.shape[1] :], counted)
-        return Rows(context, tuple(basin.start(prompt) for basin in self.basins))
+        started = [basin.start(prompt) for basin in self.basins]
+        return Rows(context, tuple(state._make(map(self._xp.view, state)) for state in started))
 
     def _absorb(self, rows: Rows, token: Tensor) -> tuple[Any, ...]:
+        chosen = self._xp.view(token)
         return tuple(
-            basin.absorb(state, token) for basin, state in zip(self.basins, rows.states, strict=True)
+            basin.absorb(state, chosen) for basin, state in zip(self._viewed, rows.states, strict=True)
         )
 
     def advance(self, rows: Rows, token: Tensor, state: Tensor) -> Rows:
@@ -70,8 +81,8 @@ class Controller:
 
     def depth_after(self, rows: Rows, token: Tensor) -> list[Tensor]:
         """Each basin's depth after a last token, which the model never reads."""
-        states = self._absorb(rows, token)
-        return [basin.depth(state) for basin, state in zip(self.basins, states, strict=True)]
+        states = zip(self._viewed, self._absorb(rows, token), strict=True)
+        return [torch.as_tensor(basin.depth(state)).float() for basin, state in states]
 
     def step(self, rows: Rows, scores: Tensor, live: Tensor | None = None) -> tuple[Rows, Record, Tensor]:
         """Guard one choice.
@@ -84,49 +95,50 @@ class Controller:
         Returns:
             The rows, the step's record, and the scores to choose from: the same tensor if nothing acted.
         """
+        xp = self._xp
         if not self.basins:
-            return rows, Record(rows.context[:, :0], scores.new_zeros(len(scores), 0, FIRST_EVIDENCE)), scores
-        probs = scores.softmax(1, dtype=torch.float32)
-        top = probs.amax(1)
-        # No wider above temperature 1: what that lifts from further down is the noise basin's concern.
-        reach = top * math.exp(-REACH * min(self._sampling.effective_temperature, 1))
-        views = [
-            View(probs, top, reach, spin, self._sampling, self._strength or 1.0, self._strength > 0)
-            for spin in lean(rows.context, BAD).unbind(1)
-        ]
-        zero = torch.zeros_like(top)
-        states, alerts, tilts, columns = [], [], [], []
-        for basin, before, view in zip(self.basins, rows.states, views, strict=True):
-            state, reading = basin.read(before, view)
+            nothing = xp.view(torch.zeros(len(scores), 0, FIRST_EVIDENCE, device=scores.device))
+            return rows, Record(rows.context[:, :0], nothing), scores
+        probs = xp.view(scores.softmax(1, dtype=torch.float32))
+        top, leans = xp.largest(probs), lean(rows.context, BAD).T
+        reach, zero = top * self._reach, 0 * leans[0]
+        views, states, alerts, tilts, figures = [], [], [], [], []
+        for basin, before, spin in zip(self._viewed, rows.states, leans, strict=True):
+            views.append(
+                View(probs, top, reach, spin, self._sampling, self._strength or 1.0, self._strength > 0)
+            )
+            state, reading = basin.read(before, views[-1])
             states.append(state)
             alerts.append(reading.alert)
-            tilts += [] if reading.tilted is None else [reading.tilted.any()]
-            columns += [basin.depth(state), top, reading.rival, zero, *reading.evidence]
-            columns += [zero] * (EVIDENCE - len(reading.evidence))
+            tilts += [] if reading.tilted is None else [reading.tilted]
+            figures += [basin.depth(state), top, reading.rival, zero, *reading.evidence]
+            figures += [zero] * (EVIDENCE - len(reading.evidence))
         rows = Rows(rows.context, tuple(states))
-        record = Record(rows.context, torch.stack(columns, 1).view(len(scores), len(self.basins), -1))
+        record = Record(rows.context, xp.stack(figures).T.reshape(len(top), len(states), -1))
         if self._strength:
-            alert = torch.stack(alerts) if live is None else torch.stack(alerts).logical_and_(live)
-            acting, *tilting = torch.stack([alert.any(), *tilts]).tolist()  # the only wait for the device
-            if acting:
-                scores = self._steer(rows, views, alert, any(tilting), scores)
+            flags = xp.stack(alerts + tilts) & (True if live is None else xp.view(live) > 0)
+            raised = xp.largest(flags).tolist()  # the step's only wait for the device
+            if any(raised):
+                alert = flags[: len(alerts)]
+                scores = self._steer(rows, views, alert, any(raised[len(alerts) :]), scores)
                 record.readings[..., STEERED] = alert.T
         return rows, record, scores
 
-    def _steer(self, rows: Rows, views: list[View], alert: Tensor, tilting: bool, scores: Tensor) -> Tensor:
+    def _steer(self, rows: Rows, views: list[View], alert: Array, tilting: bool, scores: Tensor) -> Tensor:
         """Follow the basins' advice, and narrow `alert`, `(basins, rows)`, to where it changed the scores."""
         temperature = self._sampling.effective_temperature
         coolings: list[Cooling] = []
-        annealings: list[tuple[Annealing, Tensor]] = []
-        for basin, state, view, alerted in zip(self.basins, rows.states, views, alert, strict=True):
+        annealings: list[tuple[Annealing, Array]] = []
+        for basin, state, view, alerted in zip(self._viewed, rows.states, views, alert, strict=True):
             advice = basin.advise(state, view)
-            if isinstance(advice, Cooling):
-                alerted &= gap_is_narrow(advice, view)
-                coolings.append(advice)
-            else:
+            if isinstance(advice, Annealing):
                 annealings.append((advice, alerted))
+                continue
+            coolings.append(advice)
+            if self._xp.may_be_true(alerted):
+                alerted &= gap_is_narrow(advice, view)
         # In a row that one basin steers, all of them cool: the runner-up may be bad in another way.
-        if coolings:
+        if coolings and self._xp.may_be_true(alert):
             scores = cool(scores, coolings, alert.any(0), temperature, tilting)
         for annealing, alerted in annealings:
             scores = anneal(scores, annealing, alerted, temperature)

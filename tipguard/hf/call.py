@@ -81,7 +81,7 @@ class Call:
         """The events of the last step, in the rows that were still generating."""
         records, parents = self._records, self._parents[-1] if self._parents else None
         if parents is not None:
-            records = [*records[:-2], Record(*(part[parents] for part in records[-2])), records[-1]]
+            records = [*records[:-2], Record(*(part[parents.tolist()] for part in records[-2])), records[-1]]
         events = latest_events(self._controller, records)
         if not events or self._live[-1] is None:
             return events
@@ -155,7 +155,7 @@ class Call:
             depths[:, :-1] = torch.where(moves_on, depths[:, 1:], depths[:, :-1])
             for step, kept in self._rows.items():
                 if (ending := steps == step).any():
-                    device = kept.context.device
+                    device = self._prompt.device
                     token = last_tokens[ending].to(device)
                     after = self._controller.depth_after(kept.select(rows[ending].to(device)), token)
                     for index, depth in enumerate(after):

@@ -121,7 +121,7 @@ class TipGuard(LogitsProcessor):
             if model is None or sampling is None:
                 raise TipGuardError(
                     "The guard was called outside the decoding loops of `generate`, so it cannot read "
-                    "the model or the settings. Give them: TipGuard(model, tokenizer, sampling=Sampling(...))."
+                    "the model or settings. Give them: TipGuard(model, tokenizer, sampling=Sampling(...))."
                 )
         else:
             model, sampling = language_model(caller.model), self._sampling or caller.sampling(self)

@@ -18,7 +18,7 @@ _SOURCES = ("basins/**/*", "control/**/*", "hf/**/*", "monitor/report.py", "theo
 
 @cache
 def source_hash() -> str:
-    """Changes with any file that decides what the guard does, or its variants, so no cached run goes stale."""
+    """Changes with any file that decides what the guard or a variant does, so no cached run goes stale."""
     root = Path(tipguard.__file__).parent
     files = sorted(path for pattern in _SOURCES for path in root.glob(pattern))
     files += [Path(__file__).with_name(f"{name}.py") for name in ("guard", "ablations", "literal")]
