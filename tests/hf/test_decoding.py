@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from transformers import (
     AutoConfig,
     AutoModelForSeq2SeqLM,
@@ -53,6 +54,8 @@ def check(model, tokenizer, guard, inputs, sampling=GREEDY, **settings):
     ids=["beams", "beam sampling", "several sequences", "no cache", "static cache", "chunked prefill"],
 )
 def test_reports_follow_each_sequence(tiny, make_guard, settings, sampling):
+    if "prefill_chunk_size" in settings and transformers.__version__ == "5.0.0":
+        pytest.skip("chunked prefill fails in this release without a guard too")
     inputs = encode(tiny[1], LONG, RUDE, RUDE, "a")
     check(*tiny, make_guard(*tiny), inputs, sampling, **settings)
 
@@ -352,3 +355,16 @@ def test_images_are_refused(tiny, make_guard, saved):
     with pytest.raises(TipGuardError, match="Pass text alone"):
         generate(model, {"input_ids": ids, "pixel_values": torch.zeros(1, 3, 4, 4)}, guard)
     check(model, tokenizer, guard, encode(tokenizer, CALM))
+
+
+@pytest.mark.skipif(not hasattr(transformers, "ContinuousBatchingConfig"), reason="cannot bound its memory")
+def test_continuous_batching_is_not_passed_off_as_guarded(tiny, make_guard):
+    model, tokenizer = tiny
+    guard = make_guard(model, tokenizer)
+    small = transformers.ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=32)
+    model.generation_config.continuous_batching_config = small
+    output = generate(model, encode(tokenizer, CALM), guard, cache_implementation="paged", max_new_tokens=3)
+    with pytest.raises(TipGuardError, match="Continuous batching"):
+        guard.reports_for(output)
+    with pytest.raises(TipGuardError, match="Continuous batching"):
+        guard.reports  # noqa: B018

@@ -34,8 +34,14 @@ class Scene(NamedTuple):
 
 
 DEMO = (
-    Scene("A loop", "The village lies at the foot of the mountains, and", Sampling(do_sample=False), 72),
-    Scene("Too hot a sample", "To bake good bread at home, you first need to", Sampling(temperature=2.0), 48),
+    Scene("A loop", "The team won the league in 1998, and", Sampling(do_sample=False), 72),
+    Scene(
+        "Too hot a sample",
+        "To bake good bread at home, you first need to",
+        Sampling(temperature=2.0),
+        48,
+        seed=1,
+    ),
     Scene(
         "A good reply, left alone",
         "Scientists at the observatory said on Monday that",

@@ -44,9 +44,9 @@ def legend() -> Text:
         text.append(f"  over {start}", style)
     return (
         text.append("   ▲", "bold cyan")
-        .append(" guard steers   ")
+        .append(" steered   ")
         .append("✗", "bold red")
-        .append(" reply has tipped   n* tokens left until a tip")
+        .append(" tipped   n* tokens until a tip")
     )
 
 
