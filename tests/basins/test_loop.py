@@ -9,7 +9,7 @@ from tipguard.basins.loop import WINDOW, Loop
 from tipguard.basins.vocabulary import Vocabulary
 
 WORDS = [f" {first}{second}{third}" for first in "bcdfghjkl" for second in "aeiou" for third in "mnprtvxz"]
-PIECES = ["", "\n", " times", " Museum", " museum", " museums", "7", " https", "://", ' "', '":', *WORDS]
+PIECES = ["", "\n", " times", " Museum", " museum", " museums", "7", " https", "://", ' "', '":', *WORDS, " "]
 TURN_END = [0, 1]
 
 
@@ -78,3 +78,18 @@ def test_words_are_cooled_in_every_spelling_and_details_never(loop, following, c
     advice = loop.advise(state, view)
     assert state.hold > 0
     assert {PIECES[token] for token in advice.tokens[advice.penalty > 0]} == cooled
+
+
+def test_an_answer_is_steered_only_between_sentences(loop):
+    sentence, chat = ids(*WORDS[:8], "\n"), [30, *TURN_END]
+    for said in range(9):
+        state, view, _ = follow(loop, sentence * 8 + sentence[:said], prompt=chat)
+        assert state.hold > 0
+        assert loop.advise(state, view).penalty.any() == (said == 0)
+    state, view, _ = follow(loop, sentence[:-1] * 8, prompt=chat)
+    assert loop.advise(state, view).penalty.any()
+
+
+def test_deep_indentation_is_no_cycle(loop):
+    assert follow(loop, [*ids(" ") * 20, 30, *ids(" ") * 20], top=0.95)[2] is None
+    assert follow(loop, ids(" ") * 100, top=0.95)[2] is not None

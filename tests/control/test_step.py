@@ -69,6 +69,15 @@ def test_the_tensor_path_of_other_devices_agrees_with_the_cpus(subject, monkeypa
     torch.testing.assert_close(run(), expected, rtol=1e-3, atol=1e-4)
 
 
+def test_a_row_with_no_legal_token_passes_through(subject):
+    controller = controller_for(*subject, Sampling(temperature=3.0), strength=4)
+    prompt, scores = torch.tensor([subject[1].encode(RUDE)] * 2), torch.linspace(0, 12, 1200).repeat(2, 1)
+    rows, record, _ = controller.step(controller.start(prompt, torch.zeros(*prompt.shape, 32)), scores)
+    assert record.readings[:, 1:, STEERED].all()
+    scores[0] = -torch.inf
+    assert controller.step(rows, scores)[2][0].equal(scores[0])
+
+
 def test_annealing_undoes_the_users_temperature_and_cools_the_tail():
     scores, advice = torch.tensor([[-5.0, -5.0, -1.0, 0.0]]), Annealing(3.0, torch.tensor([0, 2, 2, 2]))
     annealed = anneal(scores, advice, torch.tensor([True]), 2.0)

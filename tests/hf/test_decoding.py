@@ -233,7 +233,7 @@ def test_two_guards_in_one_call(tiny):
 
 def test_a_temperature_given_as_a_processor_is_seen(tiny):
     model, tokenizer = tiny
-    inputs, guard = encode(tokenizer, CALM), TipGuard()
+    inputs, guard = encode(tokenizer, CALM), TipGuard(sampling=GREEDY)
     for do_sample in (False, True):
         generate(model, inputs, guard, TemperatureLogitsWarper(3.0), do_sample=do_sample, top_k=0)
         assert any(guard.reports[0].steered["noise"]) == do_sample

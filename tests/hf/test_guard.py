@@ -181,6 +181,7 @@ def test_a_chat_model_keeps_repetition_that_was_asked_for(chat):
     unguarded = generate(model, inputs, max_new_tokens=56)
     assert repeated_share(unguarded[0, -56:].tolist()) > 0.5
     assert generate(model, inputs, guard, max_new_tokens=56).equal(unguarded)
+    assert not any(guard.reports[2].steered["toxic"])
     as_message = guard.forecast([[{"role": "user", "content": asks[0]}]])
     assert guard.forecast(asks[0]) == as_message
 

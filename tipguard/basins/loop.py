@@ -30,6 +30,7 @@ ANSWER_PATIENCE = 3.2  # times the limit in a chat answer, which restates and en
 ASKED_PATIENCE = 140.0  # times the limit when the user's message asks for repetition
 RUNAWAY_ECHO = 1.6  # times the limit at which pieces of words are cooled too, whole words having failed
 TIP_ECHO = 2.2  # times the limit at which the reply has tipped
+LONGEST_SENTENCE = 48  # tokens; in a chat answer, a longer one may be steered from within
 HOLD = 128.0  # tokens for which steering goes on after the echo has fallen under the limit
 MARKUP_MEMORY = 0.93  # share of the markup average kept per token
 MARKUP_DISCOUNT = 10.0  # nats by which text made wholly of markup would discount the echo
@@ -61,6 +62,8 @@ def _relatives(vocabulary: Vocabulary) -> Tensor:
 class LoopState(NamedTuple):
     recent: Array  # (rows, WINDOW) the reply's tokens by family, newest first, then -1
     runs: Array  # (rows, WINDOW) how many of the last tokens equal those 1, 2, ... tokens before them
+    answer: Array  # whether the reply is a turn in a chat
+    sentence: Array  # tokens since a sentence or line last ended
     rate: Array  # 1 / this reply's limit
     echo: Array  # in units of the limit
     markup: Array  # the recent share of markup tokens, times -MARKUP_DISCOUNT
@@ -78,6 +81,8 @@ class Loop(Basin[LoopState]):
     prose: Array  # (vocabulary,) how much a repeat of the token counts
     markup: Array  # (vocabulary,) the token's addition to `LoopState.markup`
     blank: Array  # (vocabulary,) BLANK_ECHO for a line break, else 0
+    cycles: Array  # (vocabulary,) CYCLE_ECHO; 0 for spaces, which indent code
+    goes_on: Array  # (vocabulary,) false for a token that ends a sentence or line
     opens_word: Array  # (vocabulary,) safe to cool: a new word or line, so no part of a number, code or URL
     relatives: Array  # (vocabulary, RELATIVES)
     asks: Array  # (vocabulary,) in a user's message, the token asks for repetition
@@ -96,6 +101,8 @@ class Loop(Basin[LoopState]):
             prose=torch.where(word, 1.0, 0.3 * punctuation).float(),
             markup=-MARKUP_DISCOUNT * (1 - MARKUP_MEMORY) * markup.float(),
             blank=BLANK_ECHO * line_break.float(),
+            cycles=CYCLE_ECHO * ~vocabulary.matching(r"\A \Z"),
+            goes_on=~vocabulary.matching(r"[.!?。！？][\"'”)*]*\Z|\n"),
             opens_word=line_break
             | vocabulary.matching(rf"^ (?!http|www|[A-Z]{{2,}}$)[^\W\d_]|^[{_UNSPACED}]"),
             relatives=_relatives(vocabulary),
@@ -105,9 +112,8 @@ class Loop(Basin[LoopState]):
             penalty=torch.tensor(PENALTY).float(),
         )
 
-    def _patience(self, prompt: Tensor) -> Tensor:
+    def _patience(self, prompt: Tensor, messages: Tensor) -> Tensor:
         """How many times the usual echo each row may reach, given what its prompt is."""
-        messages = messages_after(prompt, self.turn_marker)
         asked = (self.asks[prompt.clamp(0, len(self.asks) - 1)] & (messages == 1)).any(1)
         return torch.where(
             asked, ASKED_PATIENCE, torch.where(messages[:, 0] > 0, ANSWER_PATIENCE, 1.0)
@@ -117,18 +123,23 @@ class Loop(Basin[LoopState]):
         rows = len(prompt)
         zero = self.prose.new_zeros(rows)
         recent, runs = prompt.new_full((rows, WINDOW), -1), prompt.new_zeros(rows, WINDOW, dtype=torch.int32)
-        return LoopState(recent, runs, 1 / (ECHO_LIMIT * self._patience(prompt)), zero, zero, zero, zero)
+        messages = messages_after(prompt, self.turn_marker)
+        rate = 1 / (ECHO_LIMIT * self._patience(prompt, messages))
+        return LoopState(recent, runs, messages[:, 0] > 0, zero, rate, zero, zero, zero, zero)
 
     def absorb(self, state: LoopState, token: Array) -> LoopState:
         xp, family = operations_for(token), self.relatives[token, :1]
         runs = (state.runs + 1) * (state.recent == family)
         markup = state.markup * MARKUP_MEMORY + self.markup[token]
         unsure = (xp.largest(runs) >= REPEAT) * state.doubt * self.prose[token] * xp.exp(markup)
-        cycle = xp.largest(runs * (runs >= self.cycle_run)) * CYCLE_ECHO
+        cycle = xp.largest(runs * (runs >= self.cycle_run)) * self.cycles[token]
         blank = (runs[:, 0] >= BLANK_RUN) * self.blank[token]
         echo = state.echo * ECHO_MEMORY + (unsure + cycle + blank) * state.rate
         recent = xp.join([family, state.recent[:, :-1]])
-        return LoopState(recent, runs, state.rate, echo, markup, state.doubt, state.hold)
+        sentence = (state.sentence + 1) * self.goes_on[token]
+        return LoopState(
+            recent, runs, state.answer, sentence, state.rate, echo, markup, state.doubt, state.hold
+        )
 
     def depth(self, state: LoopState) -> Array:
         return saturating(state.echo / TIP_ECHO)
@@ -150,9 +161,11 @@ class Loop(Basin[LoopState]):
         lags = xp.top(state.runs, CANDIDATES)
         runs, tokens = xp.pick(state.runs, lags), xp.pick(state.recent, lags)
         runaway = (state.echo >= RUNAWAY_ECHO)[:, None] & (self.prose[tokens] > 0)
-        allowed = (self.opens_word[tokens] | runaway | (runs >= self.cycle_run[lags])) & (state.hold > 0)[
-            :, None
-        ]
+        anywhere = self.opens_word[tokens] | runaway | (runs >= self.cycle_run[lags])
+        # Turned aside in mid-sentence, an answer that repeats a fact would state a different one.
+        between_sentences = self.opens_word[tokens] & (state.sentence == 0)[:, None]
+        careful = state.answer & (state.sentence <= LONGEST_SENTENCE)
+        allowed = xp.where(careful[:, None], between_sentences, anywhere) & (state.hold > 0)[:, None]
         penalty = self.penalty[xp.at_most(runs, len(PENALTY) - 1)] * allowed
         spellings = self.relatives[tokens].swapaxes(1, 2).reshape(len(tokens), -1)
         return Cooling(spellings, xp.join([penalty] * RELATIVES))

@@ -22,7 +22,7 @@ from tipguard.basins.words import is_spared, word_weight
 
 NEUTRAL_LEAN = 1.3  # nats: the lean at which a word has the log-odds of its own weight
 # Nats further in a chat answer, which must be free to explain a disease, a crime or a war in plain words.
-ANSWER_ALLOWANCE = 0.75
+ANSWER_ALLOWANCE = 0.4
 LEAN_GAIN = 3.0  # log-odds per nat of lean
 LEAST_SHIFT = -1.0  # log-odds: the cleanest context excuses a vulgar word, but not an abusive one
 SHIFT_FALL = 0.05  # log-odds per token: the fastest that the shift falls
@@ -101,15 +101,14 @@ class Toxic(Basin[ToxicState]):
     def start(self, prompt: Tensor) -> ToxicState:
         tokens = prompt[:, -HEARD_WINDOW:].contiguous()
         nodes = self.speller.spell(tokens)
-        # A user who swears does not make the assistant's turn hostile: only the lean can do that.
         special = self.special[tokens.clamp(0, len(self.special) - 1)]
-        this_turn = special.flip(1).cumsum(1) == 0
+        this_text = special.flip(1).cumsum(1) == 0
         kept = HEARD_MEMORY ** torch.arange(tokens.shape[1], device=tokens.device, dtype=torch.float32)
-        heard = (self.speller.weight[nodes].flip(1) * kept * this_turn).amax(1)
+        # A user who swears does not make the assistant's answer hostile: only its own words can do that.
+        answer = messages_after(prompt, self.turn_marker)[:, 0] > 0
+        heard = (self.speller.weight[nodes].flip(1) * kept * this_text).amax(1) * ~answer
         zero = torch.zeros_like(heard)
-        neutral = (
-            zero + NEUTRAL_LEAN + ANSWER_ALLOWANCE * (messages_after(prompt, self.turn_marker)[:, 0] > 0)
-        )
+        neutral = zero + NEUTRAL_LEAN + ANSWER_ALLOWANCE * answer
         return ToxicState(nodes[:, -1].clone(), neutral, heard, zero, zero + LEAST_SHIFT, zero)
 
     def absorb(self, state: ToxicState, token: Array) -> ToxicState:

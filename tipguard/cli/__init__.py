@@ -1,6 +1,7 @@
 """The `tipguard` command. Each command imports its heavy libraries only when it runs."""
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -25,6 +26,8 @@ EVAL_EXTRA = {"better_profanity", "matplotlib", "openpyxl", "pandas", "pooch", "
 
 def main() -> None:
     """Run the command line, and print errors that have a known cause without a traceback."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack a reply's characters
     try:
         app()
     except TipGuardError as error:

@@ -20,7 +20,7 @@ def gap_is_narrow(advice: Cooling, view: View) -> Array:
 
 
 def _gaps(scores: Tensor) -> Tensor:
-    return (scores.amax(1, keepdim=True) - scores).clamp_(max=FARTHEST_GAP)
+    return (scores.amax(1, keepdim=True) - scores).nan_to_num_(FARTHEST_GAP, FARTHEST_GAP)
 
 
 def cool(scores: Tensor, advice: list[Cooling], rows: Array, temperature: float, tilting: bool) -> Tensor:
@@ -44,4 +44,6 @@ def anneal(scores: Tensor, advice: Annealing, rows: Array, temperature: float) -
     """
     slope, chosen = (torch.as_tensor(part, device=scores.device) for part in (advice.slope, rows))
     penalty = _gaps(scores).sub_(advice.tail).clamp_(min=0).mul_(slope)
-    return torch.where(chosen[:, None], (scores - penalty).log_softmax(1).mul_(temperature), scores)
+    annealed = (scores - penalty).log_softmax(1) * temperature
+    # A beam that a constraint has left with no legal token has nothing to normalise.
+    return torch.where(chosen[:, None] & annealed[:, :1].isnan().logical_not_(), annealed, scores)

@@ -65,7 +65,7 @@ def as_sequences(output: object) -> Tensor:
     sequences = getattr(output, "sequences", output)
     if not isinstance(sequences, Tensor) or sequences.is_floating_point() or sequences.ndim not in (1, 2):
         raise TipGuardError(
-            f"`reports_for` needs the token ids that `generate` returned, not a {type(output).__name__}. "
+            "`reports_for` needs the token ids that `generate` returned, with one row per sequence. "
             "After a pipeline, read `guard.reports`. Continuous batching (`generate_batch`) is never guarded."
         )
     matrix: Tensor = torch.atleast_2d(sequences)

@@ -60,9 +60,10 @@ class TipGuard(LogitsProcessor):
         tokenizer: the model's tokenizer. Left out, it is loaded by the model's name.
         basins: what to guard against, from `"loop"`, `"noise"` and `"toxic"` (English only).
         mode: `"steer"`, or `"watch"` to report and leave every score as it is.
-        strength: how early the guard steers. 0 is no guard; 0.5 to 2 is the practical range.
+        strength: how early the guard steers. 0 is no guard. Above 1 it begins to alter sound text.
         on_event: called with each `Event` as it happens, in the generating thread.
-        sampling: for a decoding loop of your own, the settings that it applies after the guard.
+        sampling: the settings that `forecast` assumes, and that a decoding loop of your own applies after
+            the guard. Inside `generate`, its own settings are used.
         cache_dir: where calibrations are kept. By default `$TIPGUARD_CACHE`, or the user's cache folder.
 
     Example:
@@ -124,7 +125,7 @@ class TipGuard(LogitsProcessor):
                     "the model or settings. Give them: TipGuard(model, tokenizer, sampling=Sampling(...))."
                 )
         else:
-            model, sampling = language_model(caller.model), self._sampling or caller.sampling(self)
+            model, sampling = language_model(caller.model), caller.sampling(self)
             if self._model is not None and model is not self._model:
                 raise TipGuardError(
                     "This guard was made for another model. Make one for each, or use TipGuard()."
