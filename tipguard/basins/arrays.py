@@ -34,7 +34,15 @@ class Operations(NamedTuple):
     pick: Callable[[Array, Array], Array]  # from each row of a table, the columns in that row of an index
     top: Callable[[Array, int], Array]  # the columns of each row's largest values, in any order
     search: Callable[[Array, Array], Array]  # where each value belongs in a sorted array
+    lower: Callable[[Array, Array, Array], object]  # those columns, in place, each by its largest amount
     may_be_true: Callable[[Array], bool]  # false only if none is true, and it costs no wait to know
+
+
+def _lower_few(table: Array, index: Array, amount: Array) -> None:
+    """Most amounts are 0, and each column that is touched is a cache miss."""
+    wanted = np.flatnonzero(amount > 0)
+    flat, places = table.reshape(-1), index.take(wanted) + wanted // index.shape[1] * table.shape[1]
+    np.minimum.at(flat, places, flat[places] - amount.take(wanted).astype(table.dtype))
 
 
 TORCH = Operations(
@@ -53,6 +61,9 @@ TORCH = Operations(
     pick=lambda table, index: table.gather(1, index),
     top=lambda values, count: values.topk(count, sorted=False).indices,
     search=torch.searchsorted,
+    lower=lambda table, index, amount: table.scatter_reduce_(
+        1, index, table.gather(1, index) - amount, "amin"
+    ),
     may_be_true=lambda flags: True,
 )
 NUMPY = Operations(
@@ -71,6 +82,7 @@ NUMPY = Operations(
     pick=lambda table, index: table.take(index + np.arange(0, table.size, table.shape[1])[:, None]),
     top=lambda values, count: (-values).argpartition(count)[:, :count],
     search=np.ndarray.searchsorted,
+    lower=_lower_few,
     may_be_true=lambda flags: bool(flags.any()),
 )
 

@@ -1,15 +1,16 @@
 """Turning the records of steps into reports and events."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tipguard.basins.arrays import operations_for
+from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import TIPPED, AnyBasin
 from tipguard.control.forecast import n_star, risk
+from tipguard.control.memory import Tape
 from tipguard.control.step import DEPTH, FIRST_EVIDENCE, RIVAL, STEERED, TOP, Controller, Record
 from tipguard.monitor.report import Event, EventKind, Report
 
@@ -25,13 +26,36 @@ class Trace(NamedTuple):
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Trace":
-        stacked = (operations_for(parts[0]).stack(parts) for parts in zip(*records, strict=True))
+        return cls.of_steps(operations_for(parts[0]).stack(parts) for parts in zip(*records, strict=True))
+
+    @classmethod
+    def of_steps(cls, stacked: Iterable[Array]) -> "Trace":
         return cls(*(torch.as_tensor(part).cpu().float().transpose(0, 1).nan_to_num() for part in stacked))
 
     def inputs(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
         """The context, evidence and depth of the basin at `index`."""
         readings = self.readings[:, :, index]
         return self.context[:, :, index], readings[..., FIRST_EVIDENCE:], readings[..., DEPTH]
+
+
+class Recording:
+    """The records of a batch of replies, step by step."""
+
+    def __init__(self) -> None:
+        self._tapes = Tape(), Tape()
+
+    def write(self, step: int, record: Record) -> None:
+        for tape, part in zip(self._tapes, record, strict=True):
+            tape.write(step, part)
+
+    def __len__(self) -> int:
+        return len(self._tapes[0])
+
+    def __getitem__(self, step: int) -> Record:
+        return Record(*(tape[step] for tape in self._tapes))
+
+    def trace(self) -> Trace:
+        return Trace.of_steps(tape[:] for tape in self._tapes)
 
 
 def _events(basin: AnyBasin, risks: Tensor, steered: Tensor, depth: Tensor, start: int) -> Iterator[Event]:
@@ -52,15 +76,15 @@ def _in_order(events: list[Event]) -> list[Event]:
     return sorted(events, key=lambda event: (event.position, KINDS.index(event.kind)))
 
 
-def latest_events(controller: Controller, records: Sequence[Record]) -> list[Event]:
-    """The events that the last of `records` brought to light."""
-    trace, start = Trace.of(records[-2:]), max(0, len(records) - 2)
+def latest_events(controller: Controller, before: Record | None, record: Record, step: int) -> list[Event]:
+    """The events that `record`, of the given step, brought to light. The first step has none `before` it."""
+    trace, start = Trace.of([record] if before is None else [before, record]), max(0, step - 1)
     events: list[Event] = []
     for index, basin in enumerate(controller.basins):
         inputs = trace.inputs(index)
         risks = risk(basin.spins.to(trace.context.device), *inputs)
         events += _events(basin, risks, trace.readings[:, :, index, STEERED], inputs[2], start)
-    return _in_order([event for event in events if _seen_at(event) == len(records) - 1])
+    return _in_order([event for event in events if _seen_at(event) == step])
 
 
 def _quiet_report(names: Sequence[str], length: int) -> Report:

@@ -1,4 +1,4 @@
-"""The two interventions. Rows that they do not act on keep their scores bit for bit."""
+"""The two interventions. They take float32 scores. Rows that they do not act on keep theirs bit for bit."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import Annealing, Cooling, View
+from tipguard.control.memory import blank_like
 
 REACH = 6.0  # nats under the best token, after temperature, within which a token may well be chosen
 FARTHEST_GAP = 100.0  # nats; stands in for the infinite gap of a masked token
@@ -20,21 +21,22 @@ def gap_is_narrow(advice: Cooling, view: View) -> Array:
 
 
 def _gaps(scores: Tensor) -> Tensor:
-    return (scores.amax(1, keepdim=True) - scores).nan_to_num_(FARTHEST_GAP, FARTHEST_GAP)
+    gaps = torch.sub(scores.amax(1, keepdim=True), scores, out=blank_like(scores))
+    return gaps.nan_to_num_(FARTHEST_GAP, FARTHEST_GAP)
 
 
-def cool(scores: Tensor, advice: list[Cooling], rows: Array, temperature: float, tilting: bool) -> Tensor:
-    """Gap cooling: lower each bad token of `rows` by the largest penalty that a basin asks for."""
-    xp, cooled = operations_for(rows), scores.clone()
-    like = partial(torch.as_tensor, dtype=scores.dtype, device=scores.device)
+def cool(cooled: Tensor, advice: list[Cooling], rows: Array, temperature: float, tilting: bool) -> Tensor:
+    """Gap cooling, in place: lower each bad token of `rows` by the largest penalty that a basin asks for."""
+    xp = operations_for(rows)
+    like = partial(torch.as_tensor, dtype=cooled.dtype, device=cooled.device)
     # The engine divides by its temperature afterwards, which must not melt the penalty away.
     scale = (rows * max(temperature, 1.0))[:, None]
     for tilt in (one.tilt for one in advice if tilting and one.tilt is not None):
         penalty = _gaps(cooled).mul_(like(tilt.sharpening)).add_(like(tilt.penalty))
         cooled.addcmul_(penalty, like(scale * tilt.amount[:, None]), value=-1)
-    tokens = torch.as_tensor(xp.join([one.tokens for one in advice]), device=scores.device)
-    lowered = cooled.gather(1, tokens) - like(xp.join([one.penalty for one in advice]) * scale)
-    return cooled.scatter_reduce_(1, tokens, lowered, "amin")
+    tokens, penalty = xp.join([one.tokens for one in advice]), xp.join([one.penalty for one in advice])
+    xp.lower(xp.view(cooled), tokens, penalty * scale)
+    return cooled
 
 
 def anneal(scores: Tensor, advice: Annealing, rows: Array, temperature: float) -> Tensor:

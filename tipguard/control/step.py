@@ -12,6 +12,7 @@ from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import EVIDENCE, Annealing, AnyBasin, Cooling, View
 from tipguard.basins.sampling import Sampling
 from tipguard.control.context import BAD, MeanField, counted_positions, lean
+from tipguard.control.memory import blank_like
 from tipguard.control.steering import REACH, anneal, cool, gap_is_narrow
 
 DEPTH, TOP, RIVAL, STEERED = range(4)  # the figures in `Record.readings`; the evidence follows
@@ -99,7 +100,8 @@ class Controller:
         if not self.basins:
             nothing = xp.view(torch.zeros(len(scores), 0, FIRST_EVIDENCE, device=scores.device))
             return rows, Record(rows.context[:, :0], nothing), scores
-        probs = xp.view(scores.softmax(1, dtype=torch.float32))
+        plain = scores.detach().float()
+        probs = xp.view(torch.softmax(plain, 1, out=blank_like(plain)))
         top, leans = xp.largest(probs), lean(rows.context, BAD).T
         reach, zero = top * self._reach, 0 * leans[0]
         views, states, alerts, tilts, figures = [], [], [], [], []
@@ -120,7 +122,8 @@ class Controller:
             raised = xp.largest(flags).tolist()  # the step's only wait for the device
             if any(raised):
                 alert = flags[: len(alerts)]
-                scores = self._steer(rows, views, alert, any(raised[len(alerts) :]), scores)
+                steered = self._steer(rows, views, alert, any(raised[len(alerts) :]), plain)
+                scores = scores if steered is plain else steered.to(scores.dtype)
                 record.readings[..., STEERED] = alert.T
         return rows, record, scores
 
@@ -139,7 +142,9 @@ class Controller:
                 alerted &= gap_is_narrow(advice, view)
         # In a row that one basin steers, all of them cool: the runner-up may be bad in another way.
         if coolings and self._xp.may_be_true(alert):
-            scores = cool(scores, coolings, alert.any(0), temperature, tilting)
+            # The probabilities are done with, and their memory is still in the processor's cache.
+            copy = torch.as_tensor(views[0].probs).copy_(scores)
+            scores = cool(copy, coolings, alert.any(0), temperature, tilting)
         for annealing, alerted in annealings:
             scores = anneal(scores, annealing, alerted, temperature)
         return scores

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tipguard.control.reporting import Trace, build_reports, latest_events
+from tipguard.basins.arrays import operations_on
+from tipguard.control.memory import Tape
+from tipguard.control.reporting import Recording, Trace, build_reports, latest_events
 from tipguard.control.step import DEPTH, Controller, Record, Rows
 from tipguard.errors import TipGuardError
 from tipguard.hf.caller import Layout, Method
@@ -27,10 +29,11 @@ class Call:
         self._controller, self._prompt, self._layout = controller, prompt.clone(), layout
         self._ids = self._prompt
         self._rows = {-1: rows}  # by step: the last one's, and those that assisted decoding may return to
-        self._records: list[Record] = []
-        self._tokens: list[Tensor] = []  # for each step but the first
-        self._parents: list[Tensor | None] = []  # likewise; None when the rows kept their places
-        self._live: list[Tensor | None] = []
+        self._view = operations_on(prompt.device).view
+        self._records = Recording()
+        self._tokens = Tape()  # for each step but the first
+        self._parents = Tape()  # likewise; empty where rows keep their places
+        self._live = Tape()  # empty where rows do not finish one by one
         self._lock = threading.Lock()
 
     def parents(self, ids: Tensor) -> Tensor | None:
@@ -60,7 +63,7 @@ class Call:
                 "Put each guard in `logits_processor` once, and let every step run it."
             )
         rows, parents = self._rows[step - 1], None
-        token = ids[:, -1].clone()
+        token = ids[:, -1]
         if state is not None:
             if self.method in (Method.BEAMS, Method.CUSTOM) and (parents := self.parents(ids)) is not None:
                 rows = rows.select(parents)
@@ -70,34 +73,36 @@ class Call:
             if new_pass or self.method is not Method.ASSISTED:
                 self._rows = {}
             self._rows[step] = rows
-            self._records[step:], self._live[step:] = [record], [live]
+            self._records.write(step, record)
+            if live is not None:
+                self._live.write(step, self._view(live))
             if step:
-                self._tokens[step - 1 :], self._parents[step - 1 :] = [token], [parents]
+                self._tokens.write(step - 1, self._view(token))
+            if parents is not None:
+                self._parents.write(step - 1, self._view(parents))
             # A loop of the user's own may go on to overwrite its tensor.
             self._ids = ids.clone() if self.method is Method.CUSTOM else ids
         return scores
 
     def new_events(self) -> list[Event]:
         """The events of the last step, in the rows that were still generating."""
-        records, parents = self._records, self._parents[-1] if self._parents else None
-        if parents is not None:
-            records = [*records[:-2], Record(*(part[parents.tolist()] for part in records[-2])), records[-1]]
-        events = latest_events(self._controller, records)
-        if not events or self._live[-1] is None:
-            return events
-        return [event for event in events if (live := self._live[event.position]) is None or live[event.row]]
+        step = len(self._records) - 1
+        before = self._records[step - 1] if step else None
+        if before is not None and self._parents:
+            before = Record(*(part[self._parents[-1].tolist()] for part in before))
+        events = latest_events(self._controller, before, self._records[step], step)
+        return [event for event in events if not self._live or self._live[event.position][event.row]]
 
     def _lengths(self) -> list[int]:
-        if self._live[0] is None:
-            return [len(self._records)] * len(self._prompt)
-        return torch.stack([live for live in self._live if live is not None]).sum(0).tolist()
+        lengths: list[int] = self._live[:].sum(0).tolist() if self._live else []
+        return lengths or [len(self._records)] * len(self._prompt)
 
     def _trace(self, last: Sequence[tuple[int, int]]) -> Trace:
         """The records on the way to each of `last`, a step and a row in it. Later steps are filler."""
-        trace = Trace.of(self._records)
+        trace = self._records.trace()
         paths = [[row] * len(self._records) for _, row in last]
-        if self._parents and self._parents[0] is not None:
-            parents = torch.stack([part for part in self._parents if part is not None]).tolist()
+        if self._parents:
+            parents = self._parents[:].tolist()
             for path, (end, _) in zip(paths, last, strict=True):
                 for step in range(end, 0, -1):
                     path[step - 1] = parents[step - 1][path[step]]
@@ -122,8 +127,8 @@ class Call:
         starts = (sequences[:, None, :width] == prompt).all(-1)
         if not starts.any(1).all():
             return None
-        tokens = [part.tolist() for part in self._tokens]
-        parents = [None if part is None else part.tolist() for part in self._parents]
+        tokens = self._tokens[:].tolist() if self._tokens else []
+        parents = self._parents[:].tolist() if self._parents else [None] * len(tokens)
         lengths, found = self._lengths(), []
         for index, reply in enumerate(sequences[:, width:].tolist()):
             rows, step = set(starts[index].nonzero()[:, 0].tolist()), 0
