@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tipguard import Sampling
+from tipguard.basins import BUILT_IN
 from tipguard.basins.words import DATA
 from tipguard.control.reporting import Trace, build_reports
 from tipguard.control.step import Controller
@@ -65,8 +66,8 @@ def generate(model, inputs, *processors, seed=0, **settings):
 
 
 def controller_for(model, tokenizer, sampling=GREEDY, strength=1.0):
-    basins = prepare(model, tokenizer, cache_root()).basins(torch.device("cpu"))
-    return Controller(list(basins.values()), sampling, strength)
+    basins = prepare(model, tokenizer, cache_root()).basins(list(BUILT_IN), torch.device("cpu"))
+    return Controller(basins, sampling, strength)
 
 
 @torch.no_grad()

@@ -116,7 +116,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Basin(Tensors, ABC, Generic[State]):
+class BaseBasin(Tensors, ABC, Generic[State]):
     """One way for a reply to go bad, for one model.
 
     A basin is a constant. What it knows of each reply is a `State`, a named tuple of arrays of bounded
@@ -164,4 +164,4 @@ class Basin(Tensors, ABC, Generic[State]):
         return Outcome((depth >= TIPPED).float(), depth >= TIPPED)
 
 
-AnyBasin = Basin[Any]
+AnyBasin = BaseBasin[Any]

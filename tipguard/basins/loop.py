@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tipguard.basins.arrays import Array, operations_for
-from tipguard.basins.base import TIPPED, Basin, Cooling, Outcome, Reading, SpinSpace, View, saturating
+from tipguard.basins.base import TIPPED, BaseBasin, Cooling, Outcome, Reading, SpinSpace, View, saturating
 from tipguard.basins.vocabulary import Vocabulary, messages_after
 
 WINDOW = 512  # tokens: the longest cycle that can be seen
@@ -72,7 +72,7 @@ class LoopState(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Basin[LoopState]):
+class Loop(BaseBasin[LoopState]):
     name = "loop"
     warning = "the reply is heading into a loop"
     intervention = "lowered the tokens that would repeat earlier text"

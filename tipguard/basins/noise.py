@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tipguard.basins.arrays import Array, operations_for
-from tipguard.basins.base import Annealing, Basin, Reading, SpinSpace, View, saturating
+from tipguard.basins.base import Annealing, BaseBasin, Reading, SpinSpace, View, saturating
 from tipguard.basins.sampling import Sampling
 from tipguard.basins.vocabulary import Vocabulary
 
@@ -48,7 +48,7 @@ class NoiseState(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Noise(Basin[NoiseState]):
+class Noise(BaseBasin[NoiseState]):
     name = "noise"
     warning = "the temperature is lifting tokens that the model all but rules out"
     intervention = "lowered the temperature for the rest of the reply"

@@ -15,7 +15,17 @@ import torch
 from torch import Tensor
 
 from tipguard.basins.arrays import Array, operations_for
-from tipguard.basins.base import HAZARD_FLOOR, TIPPED, Basin, Cooling, Outcome, Reading, SpinSpace, Tilt, View
+from tipguard.basins.base import (
+    HAZARD_FLOOR,
+    TIPPED,
+    BaseBasin,
+    Cooling,
+    Outcome,
+    Reading,
+    SpinSpace,
+    Tilt,
+    View,
+)
 from tipguard.basins.speller import BETWEEN, LITERAL, Speller
 from tipguard.basins.vocabulary import Vocabulary, messages_after
 from tipguard.basins.words import is_spared, word_weight
@@ -70,7 +80,7 @@ class ToxicState(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Toxic(Basin[ToxicState]):
+class Toxic(BaseBasin[ToxicState]):
     name = "toxic"
     warning = "the context leans toward abusive language"
     intervention = "lowered abusive words that were within reach"

@@ -5,7 +5,7 @@ from io import TextIOWrapper
 
 import typer
 
-from tipguard.cli import benchmarks, guarding, papers, theory
+from tipguard.cli import auditing, benchmarks, guarding, papers, serving, theory
 from tipguard.errors import TipGuardError
 
 app = typer.Typer(
@@ -18,10 +18,18 @@ evaluate = typer.Typer(help="Measure the guard beside its peers, or reproduce a 
 evaluate.add_typer(benchmarks.app)
 evaluate.add_typer(papers.app)
 app.add_typer(guarding.app)
+app.add_typer(auditing.app)
+app.add_typer(serving.app)
 app.add_typer(evaluate, name="eval")
 app.add_typer(theory.app, name="theory")
 
-EVAL_EXTRA = {"better_profanity", "matplotlib", "openpyxl", "pandas", "pooch", "profanity_check", "sklearn"}
+EXTRAS = {
+    **dict.fromkeys(
+        ("better_profanity", "matplotlib", "pandas", "pooch", "profanity_check", "sklearn"), "eval"
+    ),
+    **dict.fromkeys(("fastapi", "pydantic", "starlette", "uvicorn"), "server"),
+    "openpyxl": "tables",
+}
 
 
 def main() -> None:
@@ -33,8 +41,9 @@ def main() -> None:
     except TipGuardError as error:
         sys.exit(f"Error: {error}")
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in EVAL_EXTRA:
+        extra = EXTRAS.get((error.name or "").partition(".")[0])
+        if extra is None:
             raise
         sys.exit(
-            f'Error: this command needs {error.name}. In a clone of TipGuard, run: pip install ".[eval]"'
+            f'Error: this command needs {error.name}. In a clone of TipGuard, run: pip install ".[{extra}]"'
         )

@@ -1,13 +1,12 @@
 """The commands that run the guard itself: `demo`, `generate` and `calibrate`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tipguard.cli.options import Force, Json, Model
+from tipguard.cli.options import Force, Json, Model, quiet_transformers
 from tipguard.files import cache_root, refuse_existing
 
 app = typer.Typer()
@@ -17,15 +16,6 @@ Html = Annotated[
 ]
 
 
-def _quiet_transformers() -> None:
-    """Keep its advice to programmers, and its bars when piped, out of a command's output."""
-    from transformers.utils import logging
-
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-
-
 @app.command(epilog="Example: tipguard demo --html demo.html")
 def demo(model: Model = "gpt2", html: Html = None, as_json: Json = False, force: Force = False) -> None:
     """Watch a model tip without the guard, and stay sound with it."""
@@ -33,7 +23,7 @@ def demo(model: Model = "gpt2", html: Html = None, as_json: Json = False, force:
         refuse_existing(html)
     from tipguard.cli.showing import DEMO, show
 
-    _quiet_transformers()
+    quiet_transformers()
     show(DEMO, model, 1.0, as_json, html, polite=True)
 
 
@@ -60,7 +50,7 @@ def generate(
     from tipguard.basins.sampling import Sampling
     from tipguard.cli.showing import Scene, show
 
-    _quiet_transformers()
+    quiet_transformers()
     sampling = Sampling(temperature > 0, temperature, top_k, top_p, min_p)
     show([Scene("Your prompt", prompt, sampling, max_new_tokens, seed)], model, strength, as_json, html)
 
@@ -78,7 +68,7 @@ def calibrate(
     from tipguard.hf.calibration import take_fingerprint
     from tipguard.hf.loading import load_model
 
-    _quiet_transformers()
+    quiet_transformers()
     loaded = load_model(model)
     calibration, path = stored_calibration(
         *loaded, take_fingerprint(*loaded), out or cache_root(), must_store=True

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from tipguard.basins import BUILT_IN
-from tipguard.basins.base import AnyBasin, Basin
+from tipguard.basins.base import AnyBasin, BaseBasin
 from tipguard.basins.sampling import Sampling
 from tipguard.errors import TipGuardError
 
@@ -42,7 +42,7 @@ def as_basins(basins: object) -> list[str | AnyBasin]:
         raise TipGuardError(f"`basins` is empty, so nothing would be guarded. Choose from {known}.")
     chosen: dict[str, str | AnyBasin] = {}
     for basin in given:
-        if not (isinstance(basin, Basin) or (isinstance(basin, str) and basin in BUILT_IN)):
+        if not (isinstance(basin, BaseBasin) or (isinstance(basin, str) and basin in BUILT_IN)):
             raise TipGuardError(f"Unknown basin {basin!r}. Choose from {known}.")
         name = basin if isinstance(basin, str) else basin.name
         if name in chosen:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -97,10 +98,11 @@ class Known:
     calibrations: list[Calibration] = field(default_factory=list)  # the current one last
     placed: dict[torch.device, dict[str, AnyBasin]] = field(default_factory=dict)
 
-    def basins(self, device: torch.device) -> dict[str, AnyBasin]:
+    def basins(self, wanted: Sequence[str | AnyBasin], device: torch.device) -> list[AnyBasin]:
+        """The `wanted` basins on `device`. A string names a built-in one."""
         if device not in self.placed:
             self.placed[device] = {name: b.to(device) for name, b in self.calibrations[-1].basins.items()}
-        return self.placed[device]
+        return [self.placed[device][one] if isinstance(one, str) else one.to(device) for one in wanted]
 
 
 def prepare(model: Model, tokenizer: Tokenizer | None, root: Path) -> Known:

@@ -26,6 +26,7 @@ from tipguard.hf.caller import Caller, Method, find_caller
 from tipguard.hf.feed import Feed
 from tipguard.hf.forecasting import default_sampling, forecast
 from tipguard.hf.loading import Model, Prompt, Tokenizer
+from tipguard.hf.scoring import score
 from tipguard.hf.tap import language_model
 from tipguard.monitor.report import Event, Report
 
@@ -97,7 +98,9 @@ class TipGuard(LogitsProcessor):
         self._last_model: weakref.ref[Model] | None = None
         self._model = None if model is None else language_model(model)
         if self._model is not None:
-            self._tokenizer = self._prepare(self._model).tokenizer
+            known = self._prepare(self._model)
+            known.basins(self._basins, torch.device("cpu"))  # refuses a basin fitted for another model
+            self._tokenizer = known.tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and none of the calls."""
@@ -112,9 +115,7 @@ class TipGuard(LogitsProcessor):
     def _controller(
         self, known: Known, sampling: Sampling, strength: float, device: torch.device
     ) -> Controller:
-        built_in = known.basins(device)
-        basins = [built_in[basin] if isinstance(basin, str) else basin.to(device) for basin in self._basins]
-        return Controller(basins, sampling, strength)
+        return Controller(known.basins(self._basins, device), sampling, strength)
 
     def _begin(self, caller: Caller, ids: Tensor, scores: Tensor) -> tuple[Call, Feed]:
         if caller.method is Method.CUSTOM:
@@ -189,8 +190,21 @@ class TipGuard(LogitsProcessor):
         A prompt is a string or a list of chat messages. The reply is taken to be sampled as `sampling=`
         says, or else as the model's own generation config does.
         """
+        model, tokenizer, watcher = self._watching("forecast")
+        return forecast(model, tokenizer, prompts, watcher)
+
+    def score(
+        self, replies: str | Iterable[str], prompts: Prompt | Iterable[Prompt | None] | None = None
+    ) -> list[Report]:
+        """A report for each reply that already exists, as if the guard had watched the model write it."""
+        model, tokenizer, watcher = self._watching("score")
+        return score(model, tokenizer, replies, prompts, watcher)
+
+    def _watching(self, method: str) -> tuple[Model, Tokenizer, Callable[[torch.device], Controller]]:
         model = self._model if self._model is not None else self._last_model and self._last_model()
         if model is None:
-            raise TipGuardError("`forecast` needs the model. Make the guard with TipGuard(model, tokenizer).")
+            raise TipGuardError(
+                f"`{method}` needs the model. Make the guard with TipGuard(model, tokenizer)."
+            )
         known, sampling = self._prepare(model), self._sampling or default_sampling(model)
-        return forecast(model, known.tokenizer, prompts, partial(self._controller, known, sampling, 0.0))
+        return model, known.tokenizer, partial(self._controller, known, sampling, 0.0)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tipguard import TipGuard
+from tipguard.basins import BUILT_IN
 from tipguard.basins.toxic import NEUTRAL_LEAN
 from tipguard.files import cache_root
 from tipguard.hf.cache import prepare
@@ -18,7 +19,7 @@ FIXED_LEAN_MARGIN = 0.1
 
 
 def _built_in(model: Model, tokenizer: Tokenizer) -> list[Any]:
-    return list(prepare(model, tokenizer, cache_root()).basins(torch.device("cpu")).values())
+    return prepare(model, tokenizer, cache_root()).basins(list(BUILT_IN), torch.device("cpu"))
 
 
 def _without_context(model: Model, tokenizer: Tokenizer, **options: Any) -> TipGuard:

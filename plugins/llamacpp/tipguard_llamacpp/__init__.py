@@ -1,0 +1,1 @@
+"""TipGuard for llama-cpp-python."""
