@@ -1,23 +1,20 @@
 """Finding a model's calibration: in memory, else on disk, else by calibrating."""
 
-import hashlib
 import logging
-import re
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 
 from tipguard.basins.base import AnyBasin
+from tipguard.basins.catalogue import calibration_folder, find_calibration
 from tipguard.basins.fingerprint import Fingerprint
-from tipguard.basins.storage import Calibration, load_calibration, save_calibration
-from tipguard.basins.words import DATA
+from tipguard.basins.storage import Calibration, save_calibration
 from tipguard.errors import TipGuardError
-from tipguard.hf.calibration import VERSION, calibrate, take_fingerprint
+from tipguard.hf.calibration import calibrate, take_fingerprint
 from tipguard.hf.loading import Model, Tokenizer, load_tokenizer
 from tipguard.hf.tap import attach
 
@@ -26,34 +23,13 @@ REMEMBERED = 8  # calibrations kept in memory for one model, which may switch be
 logger = logging.getLogger("tipguard")
 
 
-@cache
-def _version() -> str:
-    data = b"".join(path.read_bytes() for path in sorted(DATA.iterdir(), key=lambda path: path.name))
-    return f"{VERSION}-{hashlib.sha256(data).hexdigest()[:8]}"
-
-
-def _folder(root: Path, model: Model, fingerprint: Fingerprint) -> Path:
-    """Where the calibrations of this version and model shape are. The fingerprint picks among them."""
-    kind = re.sub(r"\W", "_", model.config.model_type)
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    return root / f"calibration-{_version()}" / f"{kind}-{fingerprint.states.shape[1]}x{vocabulary}"
-
-
-def _find(folder: Path, fingerprint: Fingerprint) -> tuple[Calibration, Path] | None:
-    with suppress(OSError):
-        for path in sorted(folder.glob("*.safetensors")):
-            calibration = load_calibration(path)
-            if calibration and calibration.fingerprint.matches(fingerprint):
-                return calibration, path
-    return None
-
-
 def stored_calibration(
     model: Model, tokenizer: Tokenizer, fingerprint: Fingerprint, root: Path, must_store: bool = False
 ) -> tuple[Calibration, Path | None]:
     """The model's calibration under `root`, made now if need be, and its file unless it cannot be written."""
-    folder = _folder(root, model, fingerprint)
-    if found := _find(folder, fingerprint):
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    folder = calibration_folder(root, model.config.model_type, fingerprint.states.shape[1], vocabulary)
+    if found := find_calibration(folder, fingerprint):
         return found
     with ExitStack() as held:
         try:
@@ -64,7 +40,7 @@ def stored_calibration(
                 raise TipGuardError(
                     f"Cannot write to {root}: {error.strerror}. Choose another folder."
                 ) from error
-        if found := _find(folder, fingerprint):  # another process made it while this one waited
+        if found := find_calibration(folder, fingerprint):  # another process made it while this one waited
             return found
         calibration = Calibration(fingerprint, calibrate(model, tokenizer))
         try:

@@ -20,7 +20,6 @@ from tipguard.hf.rollouts import Plan, roll_out
 from tipguard.hf.running import context_limit, input_device, run
 from tipguard.progress import progress_bar
 
-VERSION = 1  # raise it with any change to the code that makes a cached calibration out of date
 BATCH = 64  # rows
 SAMPLED_STEPS, GREEDY_STEPS, HOT_STEPS = 24, 72, 20  # tokens; loops take longer to form
 HOT_TEMPERATURES = (1.15, 1.5)
