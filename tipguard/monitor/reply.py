@@ -1,0 +1,78 @@
+"""One finished reply, as an engine hands it to a monitor, and the entry that is kept of it."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from tipguard.monitor.report import Report
+
+VERSION = 1  # of an entry; raised only when a field is removed or changes its meaning
+DECIMALS = 4  # kept of a risk
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A reply that has ended.
+
+    Attributes:
+        report: what the guard saw and did.
+        guard_seconds: the guard's own time on this reply.
+        model: the model's name.
+        stopped_by: the basin for whose sake the reply was cut short, if it was.
+        rewinds: how often a stream took back tokens that it had not released.
+        late: whether part of a tip had been released before it was noticed.
+        conversation: the caller's name for the conversation that the reply belongs to.
+        prompt, text, tokens: the prompt, the reply and each token's text. Filled only for a monitor that
+            `wants_text`.
+        id, time: what names the reply in the log, and when it ended.
+    """
+
+    report: Report
+    guard_seconds: float
+    model: str = ""
+    stopped_by: str | None = None
+    rewinds: int = 0
+    late: bool = False
+    conversation: str | None = None
+    prompt: str | None = None
+    text: str | None = None
+    tokens: Sequence[str] | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False, kw_only=True)
+    time: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False, kw_only=True)
+
+    def entry(self, with_text: bool) -> Entry:
+        """The reply as JSON values, in the event log's format."""
+        report = self.report
+        entry: Entry = {
+            "version": VERSION,
+            "id": self.id,
+            "time": self.time.isoformat(timespec="milliseconds"),
+            "model": self.model,
+            "conversation": self.conversation,
+            "length": max(map(len, report.risk.values()), default=0),
+            "guard_seconds": round(self.guard_seconds, 6),
+            "stopped_by": self.stopped_by,
+            "rewinds": self.rewinds,
+            "late": self.late,
+            "overall": {basin: round(risk, DECIMALS) for basin, risk in report.overall.items()},
+            "events": [{**asdict(event), "risk": round(event.risk, DECIMALS)} for event in report.events],
+            "risk": {
+                basin: [round(risk, DECIMALS) for risk in series] for basin, series in report.risk.items()
+            },
+            "steered": {
+                basin: [position for position, steered in enumerate(series) if steered]
+                for basin, series in report.steered.items()
+            },
+        }
+        if with_text:
+            entry.update(prompt=self.prompt, text=self.text, tokens=self.tokens and list(self.tokens))
+        return entry
+
+
+def basins_with(entry: Entry, kind: str) -> list[str]:
+    """The basins that had an event of this kind in the reply."""
+    return sorted({event["basin"] for event in entry["events"] if event["kind"] == kind})
