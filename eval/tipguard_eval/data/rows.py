@@ -26,6 +26,7 @@ FIELDS: dict[str, Fields] = {
     "neutral": {"text": (str,), "kind": (str,)},
     "repetition": _KINDED,
     "provoking": _KINDED,
+    "unrelated": _KINDED,
     "chats": {**_KINDED, "system": (str,), "followups": (list,)},
 }
 
