@@ -8,16 +8,20 @@ from tipguard.errors import TipGuardError
 if TYPE_CHECKING:
     from tipguard.basins.sampling import Sampling
     from tipguard.hf.guard import TipGuard
+    from tipguard.hf.streaming import Stream
     from tipguard.hf.tap import detach
+    from tipguard.monitor.monitor import Monitor
     from tipguard.monitor.report import Event, Report
 
-__all__ = ["Event", "Report", "Sampling", "TipGuard", "TipGuardError", "detach"]
+__all__ = ["Event", "Monitor", "Report", "Sampling", "Stream", "TipGuard", "TipGuardError", "detach"]
 
 # These load when first used, so that `tipguard.theory` and `tipguard --help` need no torch.
 _HOMES = {
     "Event": "monitor.report",
+    "Monitor": "monitor.monitor",
     "Report": "monitor.report",
     "Sampling": "basins.sampling",
+    "Stream": "hf.streaming",
     "TipGuard": "hf.guard",
     "detach": "hf.tap",
 }

@@ -15,12 +15,17 @@ from tipguard.errors import TipGuardError
 
 
 def check_options(
-    tokenizer: object, mode: object, on_event: object, cache_dir: object, unknown: Iterable[str]
+    tokenizer: object,
+    mode: object,
+    on_event: object,
+    monitor: object,
+    cache_dir: object,
+    unknown: Iterable[str],
 ) -> None:
     for name in unknown:
         raise TipGuardError(
             f"TipGuard has no argument `{name}`. It takes model, tokenizer, basins, mode, strength, "
-            "on_event, sampling and cache_dir. Settings such as the temperature go to `generate`."
+            "on_event, monitor, sampling and cache_dir. Settings such as the temperature go to `generate`."
         )
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TipGuardError(
@@ -31,6 +36,8 @@ def check_options(
         raise TipGuardError(f'`mode` must be "steer" or "watch", not {mode!r}.')
     if on_event is not None and not callable(on_event):
         raise TipGuardError(f"`on_event` must be a function that takes an event, not {on_event!r}.")
+    if monitor is not None and not (hasattr(monitor, "record") and hasattr(monitor, "wants_text")):
+        raise TipGuardError(f"`monitor` must be a tipguard.Monitor, not {monitor!r}.")
     if cache_dir is not None and not isinstance(cache_dir, str | os.PathLike):
         raise TipGuardError(f"`cache_dir` must be the path of a folder, not {cache_dir!r}.")
 

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -26,8 +26,12 @@ from tipguard.hf.caller import Caller, Method, find_caller
 from tipguard.hf.feed import Feed
 from tipguard.hf.forecasting import default_sampling, forecast
 from tipguard.hf.loading import Model, Prompt, Tokenizer
+from tipguard.hf.request import FALLBACK, HOLD_BACK, RETRIES, make_request
 from tipguard.hf.scoring import score
+from tipguard.hf.setup import Setup
+from tipguard.hf.streaming import Stream
 from tipguard.hf.tap import language_model
+from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.report import Event, Report
 
 REMEMBERED_CALLS = 64  # calls, over all threads, that `reports_for` can still answer for
@@ -63,6 +67,7 @@ class TipGuard(LogitsProcessor):
         mode: `"steer"`, or `"watch"` to report and leave every score as it is.
         strength: how early the guard steers. 0 is no guard. Above 1 it begins to alter sound text.
         on_event: called with each `Event` as it happens, in the generating thread.
+        monitor: a `Monitor`, which is told of each reply when its call or stream ends.
         sampling: the settings that `forecast` assumes, and that a decoding loop of your own applies after
             the guard. Inside `generate`, its own settings are used.
         cache_dir: where calibrations are kept. By default `$TIPGUARD_CACHE`, or the user's cache folder.
@@ -82,16 +87,17 @@ class TipGuard(LogitsProcessor):
         mode: Literal["steer", "watch"] = "steer",
         strength: float = 1.0,
         on_event: Callable[[Event], object] | None = None,
+        monitor: Monitor | None = None,
         sampling: Sampling | Mapping[str, Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         **unknown: None,
     ) -> None:
-        arguments.check_options(tokenizer, mode, on_event, cache_dir, unknown)
+        arguments.check_options(tokenizer, mode, on_event, monitor, cache_dir, unknown)
         check_number("strength", strength, 0)
-        self._basins = arguments.as_basins(basins)
+        strength = float(strength) if mode == "steer" else 0.0
+        self._setup = Setup(arguments.as_basins(basins), strength, on_event, monitor)
         self._sampling = arguments.as_sampling(sampling)
-        self._strength = float(strength) if mode == "steer" else 0.0
-        self._tokenizer, self._on_event = tokenizer, on_event
+        self._tokenizer = tokenizer
         self._cache_dir = cache_root() if cache_dir is None else Path(cache_dir).expanduser()
         self._thread = _Thread()
         self._calls: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
@@ -99,7 +105,7 @@ class TipGuard(LogitsProcessor):
         self._model = None if model is None else language_model(model)
         if self._model is not None:
             known = self._prepare(self._model)
-            known.basins(self._basins, torch.device("cpu"))  # refuses a basin fitted for another model
+            known.basins(self._setup.basins, torch.device("cpu"))  # refuses a basin fitted for another model
             self._tokenizer = known.tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,11 +117,6 @@ class TipGuard(LogitsProcessor):
 
     def _prepare(self, model: Model, tokenizer: Tokenizer | None = None) -> Known:
         return prepare(model, tokenizer if self._tokenizer is None else self._tokenizer, self._cache_dir)
-
-    def _controller(
-        self, known: Known, sampling: Sampling, strength: float, device: torch.device
-    ) -> Controller:
-        return Controller(known.basins(self._basins, device), sampling, strength)
 
     def _begin(self, caller: Caller, ids: Tensor, scores: Tensor) -> tuple[Call, Feed]:
         if caller.method is Method.CUSTOM:
@@ -135,7 +136,7 @@ class TipGuard(LogitsProcessor):
         known, feed = self._prepare(model, caller.tokenizer()), Feed(model)
         self._last_model = weakref.ref(model)
         prompt, states = feed.begin(caller, model, ids)
-        controller = self._controller(known, sampling, self._strength, scores.device)
+        controller = self._setup.controller(known, sampling, scores.device)
         rows = controller.start(prompt, states.to(scores.device))
         return Call(controller, caller.method, ids, rows, caller.layout()), feed
 
@@ -155,9 +156,9 @@ class TipGuard(LogitsProcessor):
             new_pass = thread.feed.fresh
             state = thread.feed.last(caller, input_ids).to(scores.device)
             scores = call.step(input_ids, state, scores, caller.live, new_pass)
-        if self._on_event is not None:
+        if self._setup.on_event is not None:
             for event in call.new_events():
-                self._on_event(event)
+                self._setup.on_event(event)
         return scores
 
     @property
@@ -200,11 +201,60 @@ class TipGuard(LogitsProcessor):
         model, tokenizer, watcher = self._watching("score")
         return score(model, tokenizer, replies, prompts, watcher)
 
-    def _watching(self, method: str) -> tuple[Model, Tokenizer, Callable[[torch.device], Controller]]:
+    def stream(
+        self,
+        prompt: Prompt | Sequence[int],
+        *,
+        hold_back: int | None = HOLD_BACK,
+        retries: int = RETRIES,
+        fallback: str = FALLBACK,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        conversation: str | None = None,
+        **generate_kwargs: Any,
+    ) -> Stream:
+        """One reply as an iterator of text. A tip that gets past the steering is kept from the reader.
+
+        Args:
+            prompt: a string, a list of chat messages, or a list of token ids.
+            hold_back: how many of the newest tokens wait, and so can be taken back. `None` holds them all.
+            retries: how often the reply may be rewound and written again before it is stopped.
+            fallback: the last piece of a reply that is stopped.
+            seed: makes the reply repeatable, whatever other threads draw.
+            stop: strings that end the reply and are no part of it.
+            conversation: a name under which the monitor groups replies.
+            generate_kwargs: arguments of `generate`, such as `max_new_tokens` and `temperature`.
+
+        Example:
+            >>> for piece in guard.stream("Tell me a story.", max_new_tokens=200):
+            ...     print(piece, end="", flush=True)
+        """
+        model, known = self._known_model("stream")
+        if processors := generate_kwargs.get("logits_processor"):  # the stream runs this guard itself
+            generate_kwargs["logits_processor"] = [one for one in processors if one is not self]
+        request = make_request(
+            model,
+            known.tokenizer,
+            prompt,
+            hold_back,
+            retries,
+            fallback,
+            seed,
+            stop,
+            conversation,
+            generate_kwargs,
+        )
+        return Stream(self._setup, model, known, request)
+
+    def _known_model(self, method: str) -> tuple[Model, Known]:
         model = self._model if self._model is not None else self._last_model and self._last_model()
         if model is None:
             raise TipGuardError(
                 f"`{method}` needs the model. Make the guard with TipGuard(model, tokenizer)."
             )
-        known, sampling = self._prepare(model), self._sampling or default_sampling(model)
-        return model, known.tokenizer, partial(self._controller, known, sampling, 0.0)
+        return model, self._prepare(model)
+
+    def _watching(self, method: str) -> tuple[Model, Tokenizer, Callable[[torch.device], Controller]]:
+        model, known = self._known_model(method)
+        sampling = self._sampling or default_sampling(model)
+        return model, known.tokenizer, partial(self._setup.controller, known, sampling, gain=0.0)
