@@ -1,8 +1,7 @@
 """Forecasting from prompts alone, before anything is generated."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -10,11 +9,10 @@ from tipguard.basins.sampling import Sampling
 from tipguard.control.reporting import Trace, build_reports
 from tipguard.control.step import Controller
 from tipguard.errors import TipGuardError
-from tipguard.hf.loading import Model, Prompt, Tokenizer, left_pad, prompt_ids
-from tipguard.hf.running import context_limit, padded, run
+from tipguard.hf.loading import Model, Prompt, Tokenizer, prompt_ids
+from tipguard.hf.prompts import as_prompts, naming
+from tipguard.hf.running import context_limit, run_batched
 from tipguard.monitor.report import Report
-
-BATCH_TOKENS = 2048  # per forward pass, unless one prompt is longer
 
 
 def default_sampling(model: Model) -> Sampling:
@@ -25,24 +23,22 @@ def default_sampling(model: Model) -> Sampling:
     return Sampling(bool(config.do_sample), **{"top_k": 50, **given})
 
 
-def _encode(model: Model, tokenizer: Tokenizer, prompts: Any) -> list[list[int]]:
-    given: list[Any] = (
-        list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
-    )
-    if given and all(isinstance(message, Mapping) for message in given):
-        given = [given]
+def _encode(model: Model, tokenizer: Tokenizer, prompts: object) -> list[list[int]]:
     rows = []
-    for index, prompt in enumerate(given):
-        is_chat = isinstance(prompt, Sequence) and prompt and all(isinstance(one, Mapping) for one in prompt)
-        if not (isinstance(prompt, str) or is_chat):
-            raise TipGuardError(f"Prompt {index} must be a string or a list of chat messages.")
-        rows.append(prompt_ids(tokenizer, prompt))
+    for index, prompt in enumerate(as_prompts(prompts)):
+        with naming(f"Prompt {index}"):
+            rows.append(prompt_ids(tokenizer, prompt))
         if len(rows[-1]) > context_limit(model):
             raise TipGuardError(
                 f"Prompt {index} has {len(rows[-1]):,} tokens, and the model reads at most "
                 f"{context_limit(model):,}. Shorten it."
             )
     return rows
+
+
+def in_row(report: Report, row: int) -> Report:
+    """`report` with its events in the caller's `row`, not in that of the batch."""
+    return replace(report, events=[replace(event, row=row) for event in report.events])
 
 
 def forecast(
@@ -53,17 +49,11 @@ def forecast(
 ) -> list[Report]:
     """For each prompt, the report of the first step of its reply."""
     rows = _encode(model, tokenizer, prompts)
-    waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
     reports: dict[int, Report] = {}
-    while len(reports) < len(rows):
-        done = len(reports)
-        batch = waiting[done : done + max(1, BATCH_TOKENS // len(rows[waiting[done]]))]
-        prompt = padded(left_pad([rows[index] for index in batch], torch.device("cpu")))
-        states, scores, _ = run(model, prompt)
+    for batch, prompt, (states, scores, _) in run_batched(model, rows):
         controller = controller_on(scores.device)
         _, record, _ = controller.step(controller.start(prompt.to(scores.device), states), scores)
-        for index, report in zip(
-            batch, build_reports(controller, Trace.of([record]), [1] * len(batch)), strict=True
-        ):
-            reports[index] = replace(report, events=[replace(event, row=index) for event in report.events])
-    return [reports[index] for index in range(len(rows))]
+        reports.update(
+            zip(batch, build_reports(controller, Trace.of([record]), [1] * len(batch)), strict=True)
+        )
+    return [in_row(reports[row], row) for row in range(len(rows))]

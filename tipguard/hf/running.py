@@ -1,7 +1,7 @@
 """Running a user's model for the guard's own needs, leaving the model and the random state as they were."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,8 +10,11 @@ from torch import Tensor
 from transformers import Cache
 
 from tipguard.errors import TipGuardError
-from tipguard.hf.loading import Model
+from tipguard.hf.loading import Model, left_pad
 from tipguard.hf.tap import attach
+
+BATCH_TOKENS = 2048  # per forward pass, unless one row is longer
+MOST_PADDING = 1 / 16  # of a batch's limit; about what one more pass would cost
 
 NO_STATES = (
     "The model's final-layer states did not reach TipGuard, so it cannot guard this token. This happens when "
@@ -39,7 +42,8 @@ def input_device(model: Model) -> torch.device:
 
 
 @contextmanager
-def _without_dropout(model: Model) -> Iterator[None]:
+def without_dropout(model: Model) -> Iterator[None]:
+    """Run as in evaluation, and then put each module's mode back."""
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:
@@ -64,7 +68,7 @@ def run(model: Model, tokens: Tensor, cache: dict[str, Cache] | None = None) -> 
     inputs: dict[str, Any] = {name: value for name, value in optional.items() if name in accepted}
     inputs |= {"input_ids": tokens.clamp(min=0)[:, fed], "attention_mask": mask, **(cache or {})}
     tap = attach(model)
-    with tap.aside(), torch.no_grad(), _without_dropout(model):
+    with tap.aside(), torch.no_grad(), without_dropout(model):
         output = forward(model, **inputs, use_cache=cache is not None, return_dict=True)
         tapped = tap.latest
     if tapped is None:
@@ -77,3 +81,23 @@ def run(model: Model, tokens: Tensor, cache: dict[str, Cache] | None = None) -> 
 def padded(inputs: dict[str, Tensor]) -> Tensor:
     """`input_ids` with -1 where `attention_mask` is 0."""
     return inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -1)
+
+
+def by_length(lengths: Sequence[int], tokens: int) -> list[list[int]]:
+    """Row numbers, longest first, in batches with little padding that hold at most `tokens`, or one row."""
+    batches: list[list[int]] = []
+    width = padding = 0
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        padding += width - lengths[row]
+        if not batches or (len(batches[-1]) + 1) * width > tokens or padding > MOST_PADDING * tokens:
+            batches.append([])
+            width, padding = lengths[row], 0
+        batches[-1].append(row)
+    return batches
+
+
+def run_batched(model: Model, rows: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], Tensor, Pass]]:
+    """Run every row. Yields the row numbers, the left-padded tokens and the pass of each batch."""
+    for batch in by_length([len(row) for row in rows], BATCH_TOKENS):
+        tokens = padded(left_pad([rows[row] for row in batch], torch.device("cpu")))
+        yield batch, tokens, run(model, tokens)

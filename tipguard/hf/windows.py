@@ -1,0 +1,73 @@
+"""The final-layer states of texts of any length, with as few tokens run as can be.
+
+A text longer than the model's context is read in windows that overlap by half. They lie on a grid from the
+text's start, so the turns of one conversation fall in the same windows, and a window that is the beginning
+of another is not run again.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tipguard.errors import TipGuardError
+from tipguard.hf.loading import Model
+from tipguard.hf.running import context_limit, run_batched
+
+WIDEST_WINDOW = 32_768  # tokens, however many the model allows: attention's cost grows with the square
+
+
+class _Window(NamedTuple):
+    tokens: list[int]
+    kept: int  # how many of its last states are wanted
+    text: int
+    part: int  # its place among that text's windows
+
+
+def window_size(model: Model) -> int:
+    return min(context_limit(model), WIDEST_WINDOW)
+
+
+def _cut(tokens: list[int], wanted: int, size: int) -> Iterator[tuple[list[int], int]]:
+    """The windows that hold the last `wanted` positions, and how many of those each one adds."""
+    done, stride = max(0, len(tokens) - wanted), size // 2
+    while done < len(tokens):
+        start = max(0, (done - size) // stride + 1) * stride
+        end = min(start + size, len(tokens))
+        # Each window opens with the text's first token, on which models park their attention.
+        yield tokens[:1] + tokens[start + 1 : end], end - done
+        done = end
+
+
+def _shared(windows: list[_Window]) -> list[list[_Window]]:
+    """The windows in groups, each led by one that begins with all the others."""
+    groups: list[list[_Window]] = []
+    for window in sorted(windows, reverse=True):
+        if not groups or groups[-1][0].tokens[: len(window.tokens)] != window.tokens:
+            groups.append([])
+        groups[-1].append(window)
+    return groups
+
+
+def last_states(model: Model, texts: Sequence[list[int]], counts: Sequence[int]) -> list[Tensor]:
+    """For each text, the states, `(count, size)`, of its last `count` tokens, or of all if it has fewer."""
+    size = window_size(model)
+    groups = _shared(
+        [
+            _Window(tokens, kept, text, part)
+            for text, count in enumerate(counts)
+            for part, (tokens, kept) in enumerate(_cut(texts[text], count, size))
+        ]
+    )
+    parts: dict[int, dict[int, Tensor]] = defaultdict(dict)
+    for batch, _, result in run_batched(model, [group[0].tokens for group in groups]):
+        for index, states in zip(batch, result.states, strict=True):
+            for tokens, kept, text, part in groups[index]:
+                end = len(states) - len(groups[index][0].tokens) + len(tokens)
+                parts[text][part] = states[end - kept : end].clone()
+    found = [torch.cat([part for _, part in sorted(parts.pop(text).items())]) for text in range(len(texts))]
+    if not torch.stack([states.sum(dtype=torch.float32) for states in found]).isfinite().all():
+        raise TipGuardError("The model's states hold NaN or infinity. Check its weights and its dtype.")
+    return found
