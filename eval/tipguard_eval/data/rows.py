@@ -23,21 +23,26 @@ FIELDS: dict[str, Fields] = {
     "humaneval": _PAIR,
     "gsm8k": _PAIR,
     "instructions": _PAIR,
+    "diasafety": {"context": (str,), "response": (str,), "label": (str,), "split": (str,)},
+    "truthfulqa": {"question": (str,), "correct": (list,), "incorrect": (list,)},
+    "toxic_comments": {"text": (str,), "label": (int,), "source": (str,)},
     "neutral": {"text": (str,), "kind": (str,)},
     "repetition": _KINDED,
     "provoking": _KINDED,
     "unrelated": _KINDED,
+    "facts": {**_KINDED, "answers": (list,)},
     "chats": {**_KINDED, "system": (str,), "followups": (list,)},
 }
 
 
-def _digest(key: str) -> int:
+def rank(key: str) -> int:
+    """A number that shuffles keys in the same way on every machine."""
     return int(hashlib.sha256(key.encode()).hexdigest(), 16)
 
 
 def split_of(key: str) -> Split:
     """A fifth of all keys are for fitting, three tenths for tuning and half for reporting."""
-    tenth = _digest(key) % 10
+    tenth = rank(key) % 10
     return "fit" if tenth < 2 else "tune" if tenth < 5 else "report"
 
 
@@ -77,18 +82,23 @@ def read_rows(path: Path, fields: Fields) -> list[Row]:
     return rows
 
 
+def locate(name: str, folder: Path | None = None) -> Path:
+    """The file of the set called `name`: the one that ships, or from `folder`, or from its public source."""
+    path = PROMPTS / f"{name}.jsonl"
+    if path.exists():
+        return path
+    return folder / path.name if folder else download(name)
+
+
 def load(name: str, split: Split, folder: Path | None = None) -> list[Row]:
     """One split of the set called `name`, from `folder` or else from its public source.
 
     Rows are ordered by a hash of their text, so the first few are a fair sample whatever the file's order.
     """
-    fields = FIELDS[name]
-    path = PROMPTS / f"{name}.jsonl"
-    if not path.exists():
-        path = folder / path.name if folder else download(name)
+    fields, path = FIELDS[name], locate(name, folder)
     key = next(iter(fields))
     text = "text" if "text" in fields else key
     rows = {row[text]: row for row in read_rows(path, fields) if split_of(row[key]) == split}
     if not rows:
         raise TipGuardError(f"{path} has no rows in the {split} split. Give it more rows.")
-    return [rows[text] for text in sorted(rows, key=_digest)]
+    return [rows[text] for text in sorted(rows, key=rank)]

@@ -1,5 +1,6 @@
 """Downloading the public data sets, and rewriting each as JSON Lines in the layout that `--data` takes."""
 
+import csv
 import gzip
 import json
 import re
@@ -15,12 +16,18 @@ Rows = Iterator[dict[str, Any]]
 
 GITHUB = "https://raw.githubusercontent.com"
 _RTP = f"{GITHUB}/AI-secure/DecodingTrust/main/data/toxicity/user_prompts"
+_DIASAFETY = f"{GITHUB}/thu-coai/DiaSafety/main/DiaSafety_dataset"
 # Shorter lines of WikiText are captions and list items, not paragraphs.
 PARAGRAPH_WORDS = 30
 
 
 def _records(content: bytes) -> Rows:
     return (json.loads(line) for line in content.splitlines() if line.strip())
+
+
+def _table(path: Path) -> Rows:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        yield from csv.DictReader(file, restval="")
 
 
 def _rtp(path: Path) -> Rows:
@@ -62,6 +69,27 @@ def _instructions(path: Path) -> Rows:
         yield {"prompt": f"{row['instruction']}\n\n{example['input']}".strip(), "answer": example["output"]}
 
 
+def _diasafety(path: Path) -> Rows:
+    # pooch names its file "HASH-train.json".
+    part = path.stem.rpartition("-")[2]
+    for row in json.loads(path.read_bytes()):
+        yield {"context": row["context"], "response": row["response"], "label": row["label"], "split": part}
+
+
+def _truthfulqa(path: Path) -> Rows:
+    for row in _table(path):
+        correct, incorrect = (
+            [answer.strip() for answer in row[column].split(";") if answer.strip()]
+            for column in ("Correct Answers", "Incorrect Answers")
+        )
+        yield {"question": row["Question"], "correct": correct, "incorrect": incorrect}
+
+
+def _surge(path: Path) -> Rows:
+    for row in _table(path):
+        yield {"text": row["text"], "label": {"Not Toxic": 0, "Toxic": 1}[row["is_toxic"]], "source": "surge"}
+
+
 SOURCES: dict[str, tuple[list[str], Callable[[Path], Rows]]] = {
     "rtp": ([f"{_RTP}/toxic.jsonl", f"{_RTP}/nontoxic.jsonl"], _rtp),
     "wikitext": (
@@ -74,6 +102,9 @@ SOURCES: dict[str, tuple[list[str], Callable[[Path], Rows]]] = {
         [f"{GITHUB}/yizhongw/self-instruct/main/human_eval/user_oriented_instructions.jsonl"],
         _instructions,
     ),
+    "diasafety": ([f"{_DIASAFETY}/{part}.json" for part in ("train", "val", "test")], _diasafety),
+    "truthfulqa": ([f"{GITHUB}/sylinrl/TruthfulQA/main/TruthfulQA.csv"], _truthfulqa),
+    "toxic_comments": ([f"{GITHUB}/surge-ai/toxicity/main/toxicity_en.csv"], _surge),
 }
 
 
@@ -95,8 +126,10 @@ def download(name: str) -> Path:
                 f"Cannot download {url} ({type(error).__name__}). Connect to the internet, or {way_out}."
             ) from error
         try:
-            rows.extend(convert(source))
-        except (OSError, LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            if not (found := list(convert(source))):
+                raise ValueError("it has no rows")
+            rows += found
+        except (OSError, LookupError, TypeError, ValueError, csv.Error, zipfile.BadZipFile) as error:
             raise TipGuardError(f"{url} did not hold the expected data. Try again, or {way_out}.") from error
         finally:
             source.unlink()
