@@ -1,5 +1,6 @@
 """One reply whose last tokens can be taken back."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -7,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tipguard.control.reporting import Recording, Trace, build_reports, latest_events
-from tipguard.control.step import DEPTH, Controller, Rows
+from tipguard.control.live import Gauge
+from tipguard.control.reporting import Recording, build_reports
+from tipguard.control.step import DEPTH, STEERED, Controller, Rows
 from tipguard.control.tips import PATIENCE, has_tipped
 from tipguard.monitor.report import Event, Report
 
@@ -47,11 +49,12 @@ class Draft:
         self._controller, self._firmer = controller, firmer
         self._before = {0: rows}  # by position, the state from which its step began
         self._after = rows  # the state that the last step left
-        self._records = Recording()
+        self._records, self._gauge = Recording(), Gauge(controller)
         self._tokens: list[int] = []
         self._word_starts: list[int] = []  # for each token, where its word begins
         self._rejected: defaultdict[int, list[int]] = defaultdict(list)  # by position
         self._taken_back: list[TakenBack] = []
+        self._stopped_by: Tip | None = None
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -72,9 +75,7 @@ class Draft:
     def new_events(self) -> list[Event]:
         """The events that the last step brought to light."""
         step = len(self._records) - 1
-        return latest_events(
-            self._controller, self._records[step - 1] if step else None, self._records[step], step
-        )
+        return self._gauge.events(self._records[step - 1] if step else None, self._records[step], step)
 
     def take(self, token: int, word_goes_on: bool) -> None:
         """Add the chosen token. `word_goes_on` if it continues the word of the token before."""
@@ -90,7 +91,7 @@ class Draft:
 
         Ask after `take`, which shows whether that token ended its word, or after a reply's closing step.
         """
-        step = len(self._records) - 1
+        step = min(len(self._records) - 1, len(self))
         if not step:
             return None
         goes_on = step < len(self) and self._word_starts[step] < step
@@ -120,14 +121,23 @@ class Draft:
         self._taken_back.append(TakenBack("tip", tip.basin, position, tip.reason, tip.depth, 0))
         self.cut(position)
 
+    def give_up(self, tip: Tip, sent: int) -> None:
+        """End the reply for the sake of `tip`, after the `sent` tokens that the reader has."""
+        if tip.word >= sent:
+            self._taken_back.append(TakenBack("tip", tip.basin, sent, tip.reason, tip.depth, 0))
+        self._stopped_by = tip
+        self.cut(sent)
+
     def cut(self, length: int) -> None:
         """End the reply after `length` tokens."""
         del self._tokens[length:], self._word_starts[length:]
 
-    def figures(self, start: int, end: int) -> Report:
-        """A report of the tokens from `start` up to `end` alone, to read their risks from."""
-        trace = Trace.of_steps(self._records[slice(start, end)])  # type: ignore[index]
-        return build_reports(self._controller, trace, [end - start])[0]
+    def figures(self, position: int) -> tuple[dict[str, float], bool]:
+        """The risk in each basin before the token at `position` was chosen, and whether it was steered."""
+        record, risks = self._records[position], dict.fromkeys(self._controller.names, 0.0)
+        for basin, risk in zip(self._controller.basins, self._gauge.risks(record)[0].tolist(), strict=True):
+            risks[basin.name] = risk if math.isfinite(risk) else 0.0
+        return risks, any(record.readings[0, :, STEERED].tolist())
 
     def report(self, length: int) -> Report:
         """The report of the first `length` tokens, with the tips that were taken back."""
@@ -136,6 +146,8 @@ class Draft:
         report = build_reports(
             self._controller, trace, [length], torch.cat([depths, depths[:, -1:]], 1)[:, 1:]
         )[0]
+        if tip := self._stopped_by:
+            report.overall[tip.basin] = max(report.overall[tip.basin], tip.depth)
         last = max(length - 1, 0)
         withdrawn = [replace(event, position=min(event.position, last)) for event in self._taken_back]
         return replace(report, events=sorted(withdrawn + report.events, key=lambda event: event.position))

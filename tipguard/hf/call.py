@@ -1,15 +1,19 @@
 """One guarded call: following its rows from step to step, and finding their reports afterwards."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from tipguard.basins.arrays import operations_on
+from tipguard.basins.base import TIPPED
+from tipguard.control.live import Gauge
 from tipguard.control.memory import Tape
-from tipguard.control.reporting import Recording, Trace, build_reports, latest_events
+from tipguard.control.reporting import Recording, Trace, build_reports
 from tipguard.control.step import DEPTH, Controller, Record, Rows
+from tipguard.control.tips import PATIENCE, has_tipped
 from tipguard.errors import TipGuardError
 from tipguard.hf.caller import Layout, Method
 from tipguard.monitor.report import Event, Report
@@ -26,6 +30,8 @@ class Call:
         self, controller: Controller, method: Method, prompt: Tensor, rows: Rows, layout: Layout
     ) -> None:
         self.method = method
+        self.pads_ended_rows = bool(layout.ends)
+        self.stopped_by: dict[int, str] = {}  # by row, the basin for whose sake it was ended
         self._controller, self._prompt, self._layout = controller, prompt.clone(), layout
         self._ids = self._prompt
         self._rows = {-1: rows}  # by step: the last one's, and those that assisted decoding may return to
@@ -34,7 +40,7 @@ class Call:
         self._tokens = Tape()  # for each step but the first
         self._parents = Tape()  # likewise; empty where rows keep their places
         self._live = Tape()  # empty where rows do not finish one by one
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finaliser may ask for the outcome at any moment
 
     def parents(self, ids: Tensor) -> Tensor | None:
         """For each row of `ids`, the row of the last step that it continues; `None` if some row has none."""
@@ -53,20 +59,29 @@ class Call:
         return parents.flatten()
 
     def step(
-        self, ids: Tensor, state: Tensor | None, scores: Tensor, live: Tensor | None, new_pass: bool
+        self,
+        ids: Tensor,
+        state: Tensor | None,
+        parents: Tensor | None,
+        scores: Tensor,
+        live: Tensor | None,
+        new_pass: bool,
     ) -> Tensor:
-        """Guard the token after `ids`. `state` is that of their last token, or `None` at the first step."""
+        """Guard the token after `ids`.
+
+        `state` is that of their last token, or `None` at the first step. `parents` is `None` unless rows may
+        have changed places.
+        """
         step = ids.shape[1] - self._prompt.shape[1]
         if step - 1 not in self._rows or len(ids) != len(self._prompt):
             raise TipGuardError(
                 "The guard was called twice for one token, or not at all for the one before. "
                 "Put each guard in `logits_processor` once, and let every step run it."
             )
-        rows, parents = self._rows[step - 1], None
-        token = ids[:, -1]
+        rows, token = self._rows[step - 1], ids[:, -1]
+        if parents is not None:
+            rows = rows.select(parents)
         if state is not None:
-            if self.method in (Method.BEAMS, Method.CUSTOM) and (parents := self.parents(ids)) is not None:
-                rows = rows.select(parents)
             rows = self._controller.advance(rows, token, state)
         rows, record, scores = self._controller.step(rows, scores, live)
         with self._lock:
@@ -84,14 +99,36 @@ class Call:
             self._ids = ids.clone() if self.method is Method.CUSTOM else ids
         return scores
 
+    @cached_property
+    def _gauge(self) -> Gauge:
+        return Gauge(self._controller)
+
     def new_events(self) -> list[Event]:
         """The events of the last step, in the rows that were still generating."""
         step = len(self._records) - 1
         before = self._records[step - 1] if step else None
         if before is not None and self._parents:
             before = Record(*(part[self._parents[-1].tolist()] for part in before))
-        events = latest_events(self._controller, before, self._records[step], step)
+        events = self._gauge.events(before, self._records[step], step)
         return [event for event in events if not self._live or self._live[event.position][event.row]]
+
+    def _depths(self, row: int, index: int) -> list[float]:
+        """The last PATIENCE depths on the way to a row of the last step, in the basin at `index`."""
+        depths = []
+        for step in range(len(self._records) - 1, -1, -1)[:PATIENCE]:
+            depths.append(float(self._records[step].readings[row, index, DEPTH]))
+            row = int(self._parents[step - 1][row]) if self._parents and step else row
+        return depths[::-1]
+
+    def stop_tipped(self, word_goes_on: Callable[[int], bool]) -> list[int]:
+        """Mark the rows that the last step found tipped as stopped, and return all that are."""
+        step = len(self._records) - 1
+        if step and (deep := self._records[step].readings[..., DEPTH] >= TIPPED).any():
+            for row, index in torch.as_tensor(deep).nonzero().tolist():
+                basin, live = self._controller.basins[index], not self._live or self._live[step][row]
+                if live and has_tipped(basin, self._depths(row, index), word_goes_on(row)):
+                    self.stopped_by.setdefault(row, basin.name)
+        return list(self.stopped_by)
 
     def _lengths(self) -> list[int]:
         lengths: list[int] = self._live[:].sum(0).tolist() if self._live else []
@@ -115,9 +152,21 @@ class Call:
                 "After beam search or assisted decoding, only the output tells which steps were kept. "
                 "Use guard.reports_for(output)."
             )
+        return self._reports_so_far(range(len(self._prompt)))
+
+    def _reports_so_far(self, rows: Sequence[int]) -> list[Report]:
         with self._lock:
-            trace = self._trace([(len(self._records) - 1, row) for row in range(len(self._prompt))])
-            return build_reports(self._controller, trace, self._lengths())
+            trace, lengths = self._trace([(len(self._records) - 1, row) for row in rows]), self._lengths()
+            return build_reports(self._controller, trace, [lengths[row] for row in rows])
+
+    def outcome(self, output: Tensor | None) -> tuple[Tensor, list[Report]]:
+        """The sequences and reports of a call that is over: of its `output`, or else as far as it got."""
+        if not len(self._records):
+            return self._ids, []
+        if output is not None and (reports := self.reports_for(output.cpu())) is not None:
+            return output, reports
+        best = range(0, len(self._prompt), self._layout.beams)
+        return self._ids[list(best)], self._reports_so_far(best)
 
     def _locate(self, sequences: Tensor) -> list[tuple[int, int]] | None:
         """For each sequence, the step that chose its last token and its row there, if all are ours."""

@@ -5,9 +5,10 @@ begun. They are read from the call stack, and this is the only module that knows
 No frame is ever kept.
 """
 
+import inspect
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from types import FrameType
 from typing import Any, NamedTuple
@@ -55,6 +56,42 @@ class Layout(NamedTuple):
     filler: Sequence[int] = ()  # the tokens that may pad a finished row
 
 
+class _Output:
+    """A stopping criterion that stops nothing, and keeps the sequences that it was last shown."""
+
+    def __init__(self) -> None:
+        self._last: Any = None
+
+    def __call__(self, input_ids: Tensor, scores: object, **_: object) -> bool:
+        self._last = input_ids
+        return False
+
+    def sequences(self) -> Tensor | None:
+        last: Tensor | None = self._last
+        return last
+
+
+class _BestBeams(_Output):
+    """Beam search shows its criteria only candidates, so this one repeats the search's last choice."""
+
+    def __init__(self, model: Model, returned: int) -> None:
+        super().__init__()
+        self._choose, self._returned = model._update_finished_beams, returned
+        self._names = list(inspect.signature(self._choose).parameters)
+
+    def __call__(self, input_ids: Tensor, scores: object, **_: object) -> bool:
+        loop, ended = find_caller().loop, sys._getframe(1).f_locals["is_done"]  # by the criteria before this
+        self._last = {name: loop.get(name) for name in self._names}
+        self._last["next_token_hits_stopping_criteria"] = ended.view(loop["batch_size"], -1)
+        return False
+
+    def sequences(self) -> Tensor | None:
+        if self._last is None:
+            return None
+        beams: Tensor = self._choose(**self._last)[0]
+        return beams[:, : self._returned, : self._last["cur_len"] + 1].flatten(0, 1)
+
+
 class Caller(NamedTuple):
     """The decoding loop as it stands at this step."""
 
@@ -85,6 +122,13 @@ class Caller(NamedTuple):
         config = self.loop["generation_config"]
         ends = _as_list(config._eos_token_tensor)
         return Layout(config.num_beams or 1, ends, _as_list(config._pad_token_tensor) + ends)
+
+    def follow_output(self) -> Callable[[], Tensor | None]:
+        """A function that, once the call is over, gives the sequences that it returned."""
+        returned = self.loop["generation_config"].num_return_sequences
+        output = _BestBeams(self.model, returned) if self.method is Method.BEAMS else _Output()
+        self.loop["stopping_criteria"].append(output)  # the call's own list, not the user's
+        return output.sequences
 
     def _arguments(self) -> Mapping[str, Any]:
         """The model's arguments as `generate` prepared them, before the loop began to extend them."""

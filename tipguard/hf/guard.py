@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any, Literal
 
 import torch
@@ -23,12 +24,13 @@ from tipguard.hf import arguments
 from tipguard.hf.cache import Known, prepare
 from tipguard.hf.call import Call
 from tipguard.hf.caller import Caller, Method, find_caller
-from tipguard.hf.feed import Feed
 from tipguard.hf.forecasting import default_sampling, forecast
 from tipguard.hf.loading import Model, Prompt, Tokenizer
 from tipguard.hf.request import FALLBACK, HOLD_BACK, RETRIES, make_request
 from tipguard.hf.scoring import score
+from tipguard.hf.session import Session
 from tipguard.hf.setup import Setup
+from tipguard.hf.stopping import StopOnTip
 from tipguard.hf.streaming import Stream
 from tipguard.hf.tap import language_model
 from tipguard.monitor.monitor import Monitor
@@ -41,17 +43,7 @@ _NEVER_CALLED = "Continuous batching drops logits processors, so it is never gua
 class _Thread(threading.local):
     """The call that this thread is in, or made last."""
 
-    call: Call | None = None
-    identity: weakref.ref[Any] | None = None
-    feed: Feed
-
-    def is_in(self, caller: Caller, ids: Tensor) -> bool:
-        """Whether this step belongs to that call."""
-        if caller.method is not Method.CUSTOM:
-            return self.identity is caller.identity()
-        return (
-            self.call is not None and self.call.method is Method.CUSTOM and self.call.parents(ids) is not None
-        )
+    session: Session | None = None
 
 
 class TipGuard(LogitsProcessor):
@@ -118,7 +110,7 @@ class TipGuard(LogitsProcessor):
     def _prepare(self, model: Model, tokenizer: Tokenizer | None = None) -> Known:
         return prepare(model, tokenizer if self._tokenizer is None else self._tokenizer, self._cache_dir)
 
-    def _begin(self, caller: Caller, ids: Tensor, scores: Tensor) -> tuple[Call, Feed]:
+    def _begin(self, caller: Caller, ids: Tensor, scores: Tensor) -> Session:
         if caller.method is Method.CUSTOM:
             model, sampling = self._model, self._sampling
             if model is None or sampling is None:
@@ -133,33 +125,35 @@ class TipGuard(LogitsProcessor):
                     "This guard was made for another model. Make one for each, or use TipGuard()."
                 )
             caller.check_supported()
-        known, feed = self._prepare(model, caller.tokenizer()), Feed(model)
-        self._last_model = weakref.ref(model)
-        prompt, states = feed.begin(caller, model, ids)
-        controller = self._setup.controller(known, sampling, scores.device)
-        rows = controller.start(prompt, states.to(scores.device))
-        return Call(controller, caller.method, ids, rows, caller.layout()), feed
+        known, self._last_model = self._prepare(model, caller.tokenizer()), weakref.ref(model)
+        return Session(self._setup, caller, model, known, sampling, ids, scores)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """Return the scores, `(rows, vocabulary)`, from which to choose the token after `input_ids`."""
-        caller, thread = find_caller(), self._thread
+        since = 0.0 if self._setup.monitor is None else perf_counter()
+        caller, session = find_caller(), self._thread.session
         if caller.method is Method.DRAFT:
             return scores
-        call = thread.call
-        if call is None or not thread.is_in(caller, input_ids):
-            thread.call = None
-            call, thread.feed = self._begin(caller, input_ids, scores)
-            scores = call.step(input_ids, None, scores, caller.live, new_pass=True)
-            thread.call, thread.identity = call, caller.identity()
-            self._calls.append(call)
-        else:
-            new_pass = thread.feed.fresh
-            state = thread.feed.last(caller, input_ids).to(scores.device)
-            scores = call.step(input_ids, state, scores, caller.live, new_pass)
-        if self._setup.on_event is not None:
-            for event in call.new_events():
-                self._setup.on_event(event)
+        if session is not None and session.takes(caller, input_ids):
+            return session.step(caller, input_ids, scores, since)
+        self._thread.session = None
+        session = self._begin(caller, input_ids, scores)
+        scores = session.step(caller, input_ids, scores, since)
+        self._thread.session = session
+        self._calls.append(session.call)
         return scores
+
+    def stopping_criterion(self) -> StopOnTip:
+        """A criterion that ends each row of `generate` one token after it tips. In watch mode it ends none.
+
+        Example:
+            >>> stop = guard.stopping_criterion()
+            >>> output = model.generate(**inputs, logits_processor=[guard], stopping_criteria=[stop])
+        """
+        return StopOnTip(self._session, acts=self._setup.strength > 0)
+
+    def _session(self) -> Session | None:
+        return self._thread.session
 
     @property
     def reports(self) -> list[Report]:
@@ -167,18 +161,19 @@ class TipGuard(LogitsProcessor):
 
         No step follows a reply's last token, so a tip on that token shows only in `reports_for`.
         """
-        if self._thread.call is None:
+        if self._thread.session is None:
             raise TipGuardError(
                 "This guard has not run in this thread. Pass it to generate(logits_processor=[guard]); from "
                 f"another thread, use guard.reports_for(output). {_NEVER_CALLED}"
             )
-        return self._thread.call.reports()
+        return self._thread.session.call.reports()
 
     def reports_for(self, output: object) -> list[Report]:
         """One report per sequence that `generate` returned, last token included. Works from any thread."""
         sequences = arguments.as_sequences(output)
-        for call in (self._thread.call, *reversed(self._calls.copy())):
-            if call is not None and (reports := call.reports_for(sequences)) is not None:
+        own = [] if self._thread.session is None else [self._thread.session.call]
+        for call in (*own, *reversed(self._calls.copy())):
+            if (reports := call.reports_for(sequences)) is not None:
                 return reports
         raise TipGuardError(
             f"This output did not come from any of the guard's last {REMEMBERED_CALLS} calls. Pass the whole "
@@ -230,7 +225,7 @@ class TipGuard(LogitsProcessor):
             ...     print(piece, end="", flush=True)
         """
         model, known = self._known_model("stream")
-        if processors := generate_kwargs.get("logits_processor"):  # the stream runs this guard itself
+        if isinstance(processors := generate_kwargs.get("logits_processor"), list):  # it runs this one itself
             generate_kwargs["logits_processor"] = [one for one in processors if one is not self]
         request = make_request(
             model,

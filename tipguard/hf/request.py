@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import GenerationConfig
 
 from tipguard.basins.sampling import check_number
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Model, Prompt, Tokenizer, left_pad, prompt_ids
+from tipguard.hf.prompts import naming
 from tipguard.hf.running import context_limit, input_device
+from tipguard.hf.stopping import StopOnTip
 
 HOLD_BACK = 8  # tokens
 RETRIES = 3
@@ -51,15 +52,13 @@ def _encode(model: Model, tokenizer: Tokenizer, prompt: Any) -> tuple[list[int],
         if not 0 <= min(prompt) <= max(prompt) < size:
             raise TipGuardError(f"The prompt holds a token id outside this model's, 0 to {size - 1}.")
         return [int(token) for token in prompt], True
-    if not (isinstance(prompt, str) or (listed and all(isinstance(one, Mapping) for one in prompt))):
+    if not (
+        isinstance(prompt, str)
+        or (listed and all(isinstance(one, Mapping) and "role" in one for one in prompt))
+    ):
         raise TipGuardError("`prompt` must be one string, a list of chat messages or a list of token ids.")
-    try:
+    with naming("`prompt`"):
         return prompt_ids(tokenizer, prompt), not tokenizer.chat_template
-    except (TemplateError, TypeError, KeyError) as error:
-        raise TipGuardError(
-            f"The tokenizer cannot read this prompt ({error}). Give valid Unicode text, and each message "
-            "a `role` and a `content`."
-        ) from error
 
 
 def _as_stops(stop: object) -> list[str]:
@@ -80,6 +79,12 @@ def _resolve(model: Model, prompt: list[int], settings: dict[str, Any]) -> Any:
     for name, way_out in _REFUSED.items():
         if settings.get(name) is not None and settings[name] is not False:
             raise TipGuardError(f"`stream` cannot take `{name}`. {way_out}")
+    for name in ("logits_processor", "stopping_criteria"):
+        given = settings.get(name) or []
+        if not (isinstance(given, list | tuple) and all(map(callable, given))):
+            raise TipGuardError(f"`{name}` must be a list of them, not {given!r}.")
+        if any(isinstance(one, StopOnTip) for one in given):
+            raise TipGuardError("A stream stops a tipped reply by itself. Leave the guard's criterion out.")
     # A decoding function of one's own is given no tokenizer, without which `stop_strings` are refused.
     own = {"custom_generate": _configuration, "stop_strings": None}
     try:

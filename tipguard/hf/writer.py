@@ -71,7 +71,6 @@ class Writer:
         self._drawing = ExitStack()
         self._ends: set[int] = set()
         self._sent = 0  # tokens
-        self._figures: list[tuple[dict[str, float], bool]] = []  # of the tokens from there on, if known
         self._found: Tip | Literal["stop", "closed"] | None = None  # why this attempt is over
         self._seconds = 0.0
 
@@ -139,22 +138,11 @@ class Writer:
         return draft.tip() if self._setup.strength else None
 
     def _release(self, draft: Draft, end: int) -> None:
-        if (count := end - self._sent) <= 0:
-            return
-        if len(self._figures) < count:
-            # Risks cost the same for one token as for several, so those of all the held ones are found now.
+        if end > self._sent:
             with self._working():
-                report = draft.figures(self._sent, len(draft))
-            risks = (
-                dict(zip(report.risk, one, strict=True)) for one in zip(*report.risk.values(), strict=True)
-            )
-            self._figures = list(
-                zip(risks, map(any, zip(*report.steered.values(), strict=True)), strict=True)
-            )
-        texts, self._sent = self._pieces.texts[self._sent : end], end
-        tokens = [Token(text, *figures) for text, figures in zip(texts, self._figures, strict=False)]
-        del self._figures[:count]
-        self._send(tokens)
+                tokens = [Token(self._pieces.texts[at], *draft.figures(at)) for at in range(self._sent, end)]
+            self._sent = end
+            self._send(tokens)
 
     def _attempt(self, caches: Caches | None, seconds: float) -> Caches:
         """Generate from the kept tokens until something ends the reply, and check its last token."""
@@ -191,15 +179,14 @@ class Writer:
                 pieces.finish()
                 self._release(draft, len(pieces))
                 return Ending("length" if not found and len(pieces) == request.most_tokens else "stop")
-            earliest = draft.earliest(self._sent)
-            gives_up = self.rewinds == request.retries or found.word < self._sent
-            position = self._sent if gives_up else max(found.onset, earliest)
-            with self._working():
-                draft.rewind(found, position)
-                pieces.cut(position)
-                self._figures = []
-            if gives_up:
+            if self.rewinds == request.retries or found.word < self._sent:
+                with self._working():
+                    draft.give_up(found, self._sent)
+                pieces.cut(self._sent)
                 return Ending("tipped", found, found.onset < self._sent, self._last_words())
+            with self._working():
+                draft.rewind(found, position := max(found.onset, draft.earliest(self._sent)))
+            pieces.cut(position)
             self.rewinds += 1
             caches = cropped(caches, len(request.prompt) + position - 1)
         return Ending("closed")
