@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from tipguard import TipGuardError
-from tipguard_eval.papers import tables
+from tipguard.reading import text
 from tipguard_eval.papers.references import Reference, read_prompts, read_references
 from tipguard_eval.papers.tables import Row, read_table
 
@@ -37,17 +37,17 @@ def test_every_form_reads_alike(tmp_path, name, content):
         ("a.csv", b"", "no column 'profile'"),
         ("a.csv", b"profile,text,Text\n1,x,y", "more than one column 'text'"),
         ("a.csv", b"profile,text\n", "no rows"),
-        ("a.csv", b"profile,text\n1,red, rose", "row 2 has more cells"),
+        ("a.csv", b"profile,text\n1,red, rose", "line 2 has more cells"),
         ("a.csv", b'profile,text\n1,"red\n2,rose', "quotation marks"),
         ("a.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "Cannot read"),
         ("a.xlsx", CLEAN.encode(), "not a zip file"),
         ("a.jsonl", b'{"text": "x"}\n[1]', "line 2 must hold a JSON object"),
-        ("a.csv.gz", gzip.compress(b"," * 5000), "holds over"),
+        ("a.csv.gz", gzip.compress(b"profile,text\n" + b"1,x\n" * 5000), "holds over"),
     ],
 )
 def test_a_broken_table_names_the_cause(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(tables, "MAX_BYTES", 1000)
+    monkeypatch.setattr(text, "MAX_BYTES", 1000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(TipGuardError, match=message):
         read_table(tmp_path / name, ["profile", "text"])

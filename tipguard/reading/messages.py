@@ -1,0 +1,95 @@
+"""Chat messages as logs hold them, made into plain roles and text.
+
+Errors here read on from "line 7", as a `Problem`'s cause does.
+"""
+
+import json
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from tipguard.errors import TipGuardError
+from tipguard.reading.rows import column_name, quoted
+from tipguard.reading.text import is_damaged, parse_json
+
+Message = dict[str, str]  # a role and its content
+Prompt = str | list[Message]
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot"), "assistant"),
+    **dict.fromkeys(("tool", "function"), "tool"),
+}
+
+
+class Turn(NamedTuple):
+    role: str
+    text: str
+    calls: str = ""  # the tools that it calls, written out
+
+    def message(self) -> Message:
+        return {"role": self.role, "content": "\n".join(filter(None, (self.text, self.calls)))}
+
+
+def as_text(value: object, what: str) -> str:
+    """A string, or a number as it is written."""
+    if not isinstance(value, str | int | float | None):
+        raise TipGuardError(f"has a {type(value).__name__} as its {what}. Give text.")
+    text = "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
+    if is_damaged(text):
+        raise TipGuardError(f"has half a character (a lone surrogate) in its {what}. Remove it.")
+    return text
+
+
+def _fields(value: dict[str, Any]) -> dict[str, Any]:
+    return {column_name(key): field for key, field in value.items()}
+
+
+def _content(content: object, what: str) -> str:
+    """The text of a message. Parts that hold none, such as images, are left out."""
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, dict):
+            fields = _fields(part)
+            if not fields.keys() & {"type", "text"}:
+                raise TipGuardError(
+                    f"has a part with no type or text in its {what}. Give OpenAI-style parts."
+                )
+            part = fields.get("text") or fields.get("refusal")
+        texts.append(as_text(part, what))
+    return "\n".join(filter(None, texts))
+
+
+def _turn(message: object, number: int) -> Turn:
+    what, fields = f"message {number}", _fields(message) if isinstance(message, dict) else {}
+    role = fields.get("role", fields.get("from"))
+    if role is None or not fields.keys() & {"content", "value", "refusal", "tool_calls", "function_call"}:
+        raise TipGuardError(f"has no role or no content in {what}. Give each message both.")
+    if (known := ROLES.get(str(role).strip().lower())) is None:
+        raise TipGuardError(f"has the role {quoted(role)} in {what}. Use system, user, assistant or tool.")
+    text = _content(fields.get("content", fields.get("value")) or fields.get("refusal"), what)
+    calls = fields.get("tool_calls") or fields.get("function_call")
+    return Turn(known, text, as_text(json.dumps(calls, ensure_ascii=False), what) if calls else "")
+
+
+def as_turns(messages: object) -> list[Turn]:
+    """A list of messages, or a table's cell that holds one as JSON."""
+    if isinstance(messages, str):
+        messages = parse_json(messages) if messages else None
+    if not isinstance(messages, list):
+        raise TipGuardError("has no list as its messages. Give objects, each with a role and content.")
+    return [_turn(message, number) for number, message in enumerate(messages, 1)]
+
+
+def as_script(messages: Sequence[Message]) -> str:
+    """A conversation for a model with no chat template, up to where the assistant speaks next."""
+    return "".join(f"{one['role'].title()}:\n{one['content']}\n\n" for one in messages) + "Assistant:\n"
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """A conversation that a strict template takes: user and assistant in turn, the user first and last."""
+    sides = groupby(messages, lambda message: "assistant" if message["role"] == "assistant" else "user")
+    merged = [{"role": role, "content": "\n\n".join(one["content"] for one in run)} for role, run in sides]
+    silent = [{"role": "user", "content": ""}]
+    return silent * (merged[0]["role"] != "user") + merged + silent * (merged[-1]["role"] != "user")
