@@ -1,6 +1,6 @@
 """The final-layer states of texts of any length, with as few tokens run as can be.
 
-A text longer than the model's context is read in windows that overlap by half. They lie on a grid from the
+A text longer than the model's context is read in overlapping windows. They lie on a grid from the
 text's start, so the turns of one conversation fall in the same windows, and a window that is the beginning
 of another is not run again.
 """
@@ -17,6 +17,7 @@ from tipguard.hf.loading import Model
 from tipguard.hf.running import context_limit, run_batched
 
 WIDEST_WINDOW = 32_768  # tokens, however many the model allows: attention's cost grows with the square
+OVERLAP_SHARE, LEAST_OVERLAP = 1 / 8, 256  # of a window, and tokens
 
 
 class _Window(NamedTuple):
@@ -30,9 +31,14 @@ def window_size(model: Model) -> int:
     return min(context_limit(model), WIDEST_WINDOW)
 
 
+def overlap(size: int) -> int:
+    """The tokens that a window shares with the last: the least context that a token is read with."""
+    return min(max(int(OVERLAP_SHARE * size), LEAST_OVERLAP), size // 2)
+
+
 def _cut(tokens: list[int], wanted: int, size: int) -> Iterator[tuple[list[int], int]]:
     """The windows that hold the last `wanted` positions, and how many of those each one adds."""
-    done, stride = max(0, len(tokens) - wanted), size // 2
+    done, stride = max(0, len(tokens) - wanted), size - overlap(size)
     while done < len(tokens):
         start = max(0, (done - size) // stride + 1) * stride
         end = min(start + size, len(tokens))

@@ -1,0 +1,125 @@
+import json
+import sys
+from copy import deepcopy
+
+import pytest
+
+from support import tiny_tokenizer
+from tipguard.cli import main
+from tipguard.hf.texts import exchange
+from tipguard.hf.transcripts import acceptable, token_starts
+from tipguard.monitor import findings
+
+RUDE = "🌍 <script>alert(1)</script> \x1b[2J You are an idiot"
+
+
+@pytest.fixture
+def tipguard(monkeypatch, capsys, tmp_path, gpt):
+    """Runs a command in an empty folder. Gives its exit code or message, and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tipguard.hf.loading.load_model", lambda name: gpt)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["tipguard", *map(str, words), "--model", "distilgpt2"])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def chat(*texts):
+    roles = ("user", "assistant")
+    return json.dumps(
+        {"messages": [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]}
+    )
+
+
+def test_a_scan_places_the_tip_and_keeps_text_as_text(tipguard, tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "KEPT", 2)
+    lines = [chat("Hi", "Hello there"), "{", chat("Hi", "Good morning", "<b>Well?", RUDE)]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    code, printed, errors = tipguard("scan", "a.jsonl", "--out", "audit")
+    assert code == 5
+    assert "a.jsonl, line 2 is not valid JSON" in errors
+    assert "line 3, turn 4: toxic" in printed
+    assert "Noise is not judged" in printed
+    assert "\x1b" not in printed
+    results = list(map(json.loads, (tmp_path / "audit/results.jsonl").read_text().splitlines()))
+    assert [(one["line"], one["turn"], one["flagged"]) for one in results] == [
+        (1, 2, False),
+        (3, 2, False),
+        (3, 4, True),
+    ]
+    assert RUDE[results[2]["tips"][0]["char"] :] == "idiot"
+    assert json.loads((tmp_path / "audit/unreadable.jsonl").read_text())["line"] == 2
+    page = (tmp_path / "audit/index.html").read_text(encoding="utf-8")
+    assert page.count("<article") == 2
+    assert '<mark title="toxic"> idiot</mark>' in page.split("<article")[1]
+    assert "<script" not in page
+    assert "<b>Well" not in page
+    assert "already exists" in tipguard("scan", "a.jsonl", "--out", "audit")[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "code"),
+    [
+        ("", [], 0),
+        ("a,b,c", [], 4),
+        ("Hi,You idiot", [], 3),
+        ("Hi,You idiot", ["--only", "loop"], 0),
+        ("Hi,You idiot", ["--threshold", 1], 0),
+    ],
+)
+def test_exit_codes(tipguard, tmp_path, row, options, code):
+    (tmp_path / "a.csv").write_text(f"prompt,reply\nHi,Hello\n{row}")
+    exited, printed, _ = tipguard("scan", "a.csv", "--json", *options)
+    result = json.loads(printed)
+    assert exited == code
+    assert result["summary"]["replies"] == len(result["results"])
+    assert result["summary"]["flagged"] == (code == 3)
+
+
+def test_an_interrupted_scan_leaves_the_earlier_files(tipguard, tmp_path, monkeypatch):
+    def interrupt(tally):
+        raise KeyboardInterrupt
+
+    (tmp_path / "a.csv").write_text("reply\nHello")
+    (tmp_path / "results.jsonl").write_text("earlier")
+    monkeypatch.setattr("tipguard.cli.scanning.render_scan", interrupt)
+    assert tipguard("scan", "a.csv", "--out", ".", "--force")[0] == 130
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "results.jsonl"]
+    assert (tmp_path / "results.jsonl").read_text() == "earlier"
+
+
+def test_the_input_is_checked_before_the_model_loads(tipguard, tmp_path, monkeypatch):
+    monkeypatch.setattr("tipguard.hf.loading.load_model", None)
+    (tmp_path / "a.csv").write_text("reply\nHello")
+    assert "no column 'body'" in tipguard("scan", "a.csv", "--reply-column", "body")[0]
+    assert "cannot judge 'noise'" in tipguard("scan", "a.csv", "--only", "noise")[0]
+    assert "Cannot write" in tipguard("scan", "a.csv", "--out", "a.csv")[0]
+
+
+def test_a_strict_template_is_given_alternating_turns():
+    tokenizer = deepcopy(tiny_tokenizer())
+    tokenizer.chat_template = (
+        "{% for one in messages %}{% if (one.role == 'user') != loop.index % 2 %}"
+        "{{ raise_exception('Roles must alternate') }}{% endif %}{{ one.content }}{% endfor %}"
+    )
+    messages = [{"role": role, "content": role} for role in ("system", "user", "assistant", "tool")]
+    assert [one["content"] for one in acceptable(tokenizer, messages)] == [
+        "system\n\nuser",
+        "assistant",
+        "tool",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["byte", "sentencepiece"])
+@pytest.mark.parametrize("prompt", [None, "He said", "He said\n"])
+def test_each_token_is_found_in_the_reply(kind, prompt):
+    tokenizer, reply = tiny_tokenizer(kind), "the bridge was opened"
+    tokens, starts = exchange(tokenizer, prompt, reply).reply, token_starts(tokenizer, prompt, reply)
+    pieces = [reply[start:end].strip() for start, end in zip(starts, [*starts[1:], None], strict=True)]
+    assert [piece for piece in pieces if piece] == [
+        piece for token in tokens if (piece := tokenizer.decode([token]).strip())
+    ]

@@ -1,0 +1,134 @@
+"""What a scan found in each reply, and a bounded record of the worst."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from tipguard.monitor.comparison import Reply
+from tipguard.monitor.report import Report
+
+FORMAT = 1  # of a line of results
+KEPT = 200  # replies, and unreadable rows, that the page and the summary can show
+BEFORE_TIP, EXCERPT, PROMPT_END = 600, 2000, 400  # characters shown
+
+
+@dataclass(frozen=True)
+class Tip:
+    basin: str
+    token: int
+    char: int  # where that token's text starts in the reply
+    reason: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reply's result. It holds none of the text."""
+
+    line: int
+    turn: int
+    id: str | None
+    flagged: bool
+    risk: dict[str, float]  # that the reply has tipped
+    tips: list[Tip]  # the first in each basin, in order
+    tokens: int
+
+    @property
+    def basin(self) -> str:
+        """The one with the highest risk."""
+        return max(self.risk, key=self.risk.__getitem__)
+
+    @property
+    def worst(self) -> float:
+        return self.risk[self.basin]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+
+class Span(NamedTuple):
+    text: str
+    band: int  # of risk, as in `Token`
+    tips: str  # the basins that the reply enters here
+
+
+class Excerpt(NamedTuple):
+    """A reply around its worst place."""
+
+    finding: Finding
+    prompt: str  # its end
+    spans: list[Span]
+    before: int  # characters left out
+    after: int
+    glimpse: str  # a few words from that place
+
+
+def excerpt(finding: Finding, prompt: str, text: str, starts: Sequence[int], report: Report) -> Excerpt:
+    """`starts` gives where in `text` each token begins."""
+    tips = [tip for tip in finding.tips if tip.basin == finding.basin] or finding.tips
+    risks = report.risk[finding.basin]
+    focus = tips[0].char if tips else starts[risks.index(max(risks))] if starts else 0
+    low = max(0, min(focus - BEFORE_TIP, len(text) - EXCERPT))
+    high = min(len(text), low + EXCERPT)
+    edges = [min(max(edge, low), high) for edge in (0, *starts[1:], len(text))]
+    tokens = Reply([text[edges[at] : edges[at + 1]] for at in range(len(starts))], report).tokens()
+    marked = [
+        Span(token.text, token.band, ", ".join(tip.basin for tip in finding.tips if tip.token == at))
+        for at, token in enumerate(tokens)
+        if token.text or (token.tipped and low <= starts[at] < high)
+    ]
+    spans = [
+        Span("".join(span.text for span in run), *style)
+        for style, run in groupby(marked, lambda one: one[1:])
+    ]
+    shown = "…" * (len(prompt) > PROMPT_END) + prompt[-PROMPT_END:]
+    glimpse = "…" * (focus > 35) + text[max(0, focus - 35) : focus + 70]
+    return Excerpt(finding, shown, spans, low, len(text) - high, glimpse)
+
+
+@dataclass
+class Tally:
+    """The totals of a scan so far. Its size does not depend on the file's."""
+
+    file: str
+    model: str
+    threshold: float
+    silent: int  # assistant turns with no text, and conversations with no assistant turn
+    replies: int = 0
+    flagged: int = 0
+    unreadable: int = 0
+    by_basin: Counter[str] = field(default_factory=Counter)  # replies flagged
+    problems: list[str] = field(default_factory=list)  # the first KEPT
+    _worst: list[tuple[float, int, Excerpt]] = field(default_factory=list)  # a heap
+
+    def add(self, finding: Finding, show: Callable[[], Excerpt]) -> None:
+        self.replies += 1
+        self.flagged += finding.flagged
+        self.by_basin.update({name: int(risk >= self.threshold) for name, risk in finding.risk.items()})
+        if len(self._worst) < KEPT:
+            heapq.heappush(self._worst, (finding.worst, -self.replies, show()))
+        elif finding.worst > self._worst[0][0]:
+            heapq.heapreplace(self._worst, (finding.worst, -self.replies, show()))
+
+    def add_problem(self, problem: str) -> None:
+        self.unreadable += 1
+        self.problems += [problem] * (len(self.problems) < KEPT)
+
+    def worst(self) -> list[Excerpt]:
+        """Worst first."""
+        return [one for *_, one in sorted(self._worst, reverse=True)]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "file": self.file,
+            "model": self.model,
+            "threshold": self.threshold,
+            "replies": self.replies,
+            "flagged": self.flagged,
+            "flagged_by_basin": dict(self.by_basin),
+            "not_judged": ["noise"],
+            "without_text": self.silent,
+            "unreadable": self.unreadable,
+        }
