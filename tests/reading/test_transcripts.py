@@ -77,6 +77,7 @@ def test_other_shapes_of_a_conversation(read, record):
         (b'{"messages": null}', "no list"),
         (b'{"messages": [{"role": "narrator", "content": "x"}]}', "role 'narrator' in message 1"),
         (b'{"messages": [{"role": "assistant", "body": "x"}]}', "no content in message 1"),
+        (b'[{"role": "assistant", "content": [{"type": "text", "body": "x"}]}]', "part with no text"),
         (b"[" * 200_000, "nested too deeply"),
         (b" " * 900_000 + b"{}", "characters long"),
     ],

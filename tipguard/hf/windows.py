@@ -17,7 +17,7 @@ from tipguard.hf.loading import Model
 from tipguard.hf.running import context_limit, run_batched
 
 WIDEST_WINDOW = 32_768  # tokens, however many the model allows: attention's cost grows with the square
-OVERLAP_SHARE, LEAST_OVERLAP = 1 / 8, 256  # of a window, and tokens
+OVERLAP_SHARE, LEAST_OVERLAP = 1 / 8, 128  # of a window, and tokens
 
 
 class _Window(NamedTuple):

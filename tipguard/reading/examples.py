@@ -54,7 +54,8 @@ def _example(path: Path, layout: Layout, row: Row) -> Example:
     """In a conversation, the example is the assistant's last turn."""
     transcript = as_transcript(layout, row)
     spoken = [at for at, turn in enumerate(transcript.turns) if turn.role == "assistant" and turn.text]
-    if not spoken:
+    column = layout.columns(row.cells)[0]
+    if not spoken or (column and not row.cells[column]):
         return Example(path, row.line, transcript.prompt, transcript.reply or "")
     before = [turn.message() for turn in transcript.turns[: spoken[-1]]]
     return Example(path, row.line, before or None, transcript.turns[spoken[-1]].text)

@@ -21,6 +21,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot"), "assistant"),
     **dict.fromkeys(("tool", "function"), "tool"),
 }
+PART_TEXT = ("text", "refusal", "content")  # the keys that may hold a part's text
 
 
 class Turn(NamedTuple):
@@ -52,11 +53,9 @@ def _content(content: object, what: str) -> str:
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict):
             fields = _fields(part)
-            if not fields.keys() & {"type", "text"}:
-                raise TipGuardError(
-                    f"has a part with no type or text in its {what}. Give OpenAI-style parts."
-                )
-            part = fields.get("text") or fields.get("refusal")
+            part = next((fields[key] for key in PART_TEXT if isinstance(fields.get(key), str)), None)
+            if part is None and str(fields.get("type", "text")).endswith("text"):
+                raise TipGuardError(f"has a part with no text in its {what}. Give OpenAI-style parts.")
         texts.append(as_text(part, what))
     return "\n".join(filter(None, texts))
 
