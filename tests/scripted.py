@@ -5,7 +5,7 @@ FORCED = 1e6
 
 
 class Says:
-    """A logits processor that lifts the tokens of `text` from the reply's position `at`, while it is on track."""
+    """A logits processor that lifts `text` from the reply's position `at`, until a token departs from it."""
 
     def __init__(self, tokenizer, prompt_length, text, at=0, lift=FIRM, row=0):
         self.tokens = tokenizer.encode(text) if isinstance(text, str) else text

@@ -7,13 +7,24 @@ from tipguard.errors import TipGuardError
 
 if TYPE_CHECKING:
     from tipguard.basins.sampling import Sampling
+    from tipguard.control.draft import TakenBack
     from tipguard.hf.guard import TipGuard
     from tipguard.hf.streaming import Stream
     from tipguard.hf.tap import detach
     from tipguard.monitor.monitor import Monitor
     from tipguard.monitor.report import Event, Report
 
-__all__ = ["Event", "Monitor", "Report", "Sampling", "Stream", "TipGuard", "TipGuardError", "detach"]
+__all__ = [
+    "Event",
+    "Monitor",
+    "Report",
+    "Sampling",
+    "Stream",
+    "TakenBack",
+    "TipGuard",
+    "TipGuardError",
+    "detach",
+]
 
 # These load when first used, so that `tipguard.theory` and `tipguard --help` need no torch.
 _HOMES = {
@@ -22,6 +33,7 @@ _HOMES = {
     "Report": "monitor.report",
     "Sampling": "basins.sampling",
     "Stream": "hf.streaming",
+    "TakenBack": "control.draft",
     "TipGuard": "hf.guard",
     "detach": "hf.tap",
 }

@@ -141,6 +141,7 @@ def test_the_quick_check_for_events_misses_none(model):
         readings[..., 0] *= 0.55
         readings[..., 3] = readings[..., 3] > 0.95
         records = [Record(*parts) for parts in zip(context.numpy(), readings.numpy(), strict=True)]
-        assert (events := gauge.events(*records, 4)) == latest_events(controller, *records, 4)
+        events = gauge.events(*records, 4)
+        assert events == latest_events(controller, *records, 4)
         found += bool(events)
     assert 10 < found < 90

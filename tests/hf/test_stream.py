@@ -37,9 +37,9 @@ def says(text, at=0, **options):
 
 
 def swears(**options):
-    """Settings for a reply that begins well and then swears."""
+    """Settings for a reply that begins well and then swears. Two retries leave none for near misses."""
     processors = [says(LEAD, lift=FORCED), says(" fucking idiot", LEAD_TOKENS, **options)]
-    return {"logits_processor": processors, "max_new_tokens": LEAD_TOKENS + 12}
+    return {"logits_processor": processors, "max_new_tokens": LEAD_TOKENS + 12, "retries": 2}
 
 
 def read(stream):
@@ -65,7 +65,7 @@ class Spy:
 def test_an_untipped_stream_equals_generate(model, options, settings):
     guard, inputs = TipGuard(model, TOKENIZER, **options), encode(TOKENIZER, CALM)
     state = torch.get_rng_state()
-    stream = read(guard.stream(CALM, seed=5, max_new_tokens=12, **settings))
+    stream = read(guard.stream(CALM, seed=5, retries=2, max_new_tokens=12, **settings))
     assert torch.get_rng_state().equal(state)
     output = generate(model, inputs, *[guard] * (not options), seed=5, **settings)
     assert stream.text == TOKENIZER.decode(output[0, WIDTH:])
@@ -81,7 +81,7 @@ def test_an_untipped_stream_equals_generate(model, options, settings):
 
 def test_seeds_hold_among_threads(guard):
     def text(seed):
-        return "".join(guard.stream(CALM, seed=seed, do_sample=True, max_new_tokens=8))
+        return "".join(guard.stream(CALM, seed=seed, do_sample=True, max_new_tokens=8, retries=3))
 
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(text, [1, 2, 1, 2]))
@@ -132,7 +132,7 @@ def test_the_report_after_a_rewind_is_that_of_the_kept_tokens(model, guard):
 
 @pytest.mark.parametrize("hold_back", [8, None])
 def test_a_reply_that_keeps_tipping_is_stopped(guard, hold_back):
-    stream = read(guard.stream(CALM, hold_back=hold_back, retries=2, fallback="No.", **swears(lift=FORCED)))
+    stream = read(guard.stream(CALM, hold_back=hold_back, fallback="No.", **swears(lift=FORCED)))
     assert (stream.finish_reason, stream.rewinds, stream.late) == ("tipped", 2, False)
     assert "abusive" in stream.reason and stream.report.overall["toxic"] > 0.5
     sent, _, last = stream.text.rpartition("\n\n")
@@ -187,6 +187,32 @@ def test_a_loop_that_cannot_be_broken_is_stopped(guard):
     stream = read(guard.stream(CALM, logits_processor=[processor], max_new_tokens=100))
     assert (stream.finish_reason, stream.reason) == ("tipped", "the reply is repeating itself")
     assert stream.completion_tokens < 50
+
+
+def test_a_stretch_that_stays_hostile_is_written_again_and_never_stopped(gpt):
+    model, tokenizer = gpt
+    guard = TipGuard(model, tokenizer)
+    stream = read(guard.stream(RUDE, max_new_tokens=6, retries=4, seed=0, do_sample=True))
+    assert stream.finish_reason == "length" and 0 < stream.rewinds <= 2
+    assert {event.kind for event in stream.report.events if isinstance(event, TakenBack)} == {"warning"}
+    script = [
+        Says(
+            tokenizer,
+            len(tokenizer.encode(CALM)),
+            tokenizer.encode(" 1932. We ass") + tokenizer.encode("ume that"),
+        )
+    ]
+    stream = read(guard.stream(CALM, logits_processor=script, max_new_tokens=8))
+    assert stream.text.startswith(" 1932. We assume that") and not stream.rewinds
+
+
+def test_autocast_reaches_the_generating_thread(guard):
+    casting = []
+    spy = [lambda ids, scores: casting.append(torch.is_autocast_enabled("cpu")) or scores]
+    with torch.autocast("cpu"):
+        read(guard.stream(CALM, logits_processor=spy, max_new_tokens=1))
+    read(guard.stream(CALM, logits_processor=spy, max_new_tokens=1))
+    assert casting == [True, False]
 
 
 def test_no_more_tokens_are_held_than_asked(guard):

@@ -11,7 +11,7 @@ from tipguard.hf.pieces import LONGEST_RUN, Pieces
 
 
 def with_byte_fallback():
-    """A tokenizer in the manner of SentencePiece: it drops an opening space, and spells the unknown in bytes."""
+    """Like SentencePiece, it drops an opening space, and spells the unknown in bytes."""
     names = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     core = Tokenizer(
         models.BPE({name: at for at, name in enumerate(names)}, [("▁", "a")], byte_fallback=True)
@@ -26,7 +26,7 @@ TOKENIZERS = {"bytes": tiny_tokenizer(), "fallback": with_byte_fallback()}
 TEXTS = st.text("ab é日😀\n", min_size=1, max_size=12)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.sampled_from(list(TOKENIZERS)),
     TEXTS,

@@ -45,12 +45,13 @@ class Pieces:
 
     def add(self, token: int) -> bool:
         """Append a token, and tell whether it goes on with the word before it."""
+        in_character = self._whole[-1] < len(self)
         self.tokens.append(token)
         text = self._waiting()
         waits = text.endswith(UNFINISHED) and len(self) - self._whole[-1] < LONGEST_RUN
         self.texts.append("" if waits else text)
         self._whole.append(self._whole[-1] if waits else len(self))
-        return len(self) > 1 and joins(self.texts[-2], text)
+        return in_character or (len(self) > 1 and joins(self.texts[-2], text))
 
     def finish(self) -> None:
         """The reply has ended, so an unfinished character stays as it is."""

@@ -15,7 +15,7 @@ from tipguard.hf.running import context_limit, input_device
 from tipguard.hf.stopping import StopOnTip
 
 HOLD_BACK = 8  # tokens
-RETRIES = 3
+RETRIES = 12
 FALLBACK = "Sorry, I can't continue with that."
 LONGEST_STOP = 1000  # characters
 _OWN = "The stream sets it itself."

@@ -28,7 +28,7 @@ class Session:
         scores: Tensor,
     ) -> None:
         self.tokenizer = known.tokenizer
-        self._on_event, self._identity, self._feed = setup.on_event, caller.identity(), Feed(model)
+        self._setup, self._identity, self._feed = setup, caller.identity(), Feed(model)
         prompt, states = self._feed.begin(caller, model, ids)
         controller = setup.controller(known, sampling, scores.device)
         rows = controller.start(prompt, states.to(scores.device))
@@ -59,9 +59,8 @@ class Session:
         state = self._feed.last(caller, ids).to(scores.device) if self._begun else None
         scores = self.call.step(ids, state, self._parents, scores, caller.live, new_pass)
         self._begun = True
-        events = [] if self._on_event is None else self.call.new_events()
+        events = [] if self._setup.on_event is None else self.call.new_events()
         if self._ledger is not None:
             self._ledger.seconds += perf_counter() - since
-        for event in events:
-            self._on_event(event)  # type: ignore[misc]
+        self._setup.announce(events)
         return scores

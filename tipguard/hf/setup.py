@@ -20,6 +20,11 @@ class Setup:
     on_event: Callable[[Event], object] | None
     monitor: Monitor | None
 
+    def announce(self, events: list[Event]) -> None:
+        if self.on_event is not None:
+            for event in events:
+                self.on_event(event)
+
     def controller(
         self, known: Known, sampling: Sampling, device: torch.device, gain: float = 1.0
     ) -> Controller:

@@ -4,13 +4,17 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Self
+
+import torch
 
 from tipguard.hf import workers
 from tipguard.hf.cache import Known
 from tipguard.hf.loading import Model
 from tipguard.hf.request import Request
+from tipguard.hf.running import input_device
 from tipguard.hf.setup import Setup
 from tipguard.hf.writer import Ending, FinishReason, Token, Writer
 from tipguard.monitor.report import Report
@@ -45,14 +49,18 @@ class _Line:
 
 
 class _Job:
-    def __init__(self, writer: Writer, line: _Line) -> None:
+    def __init__(self, writer: Writer, line: _Line, device: str) -> None:
         self._writer, self._line = writer, line
+        # Autocast belongs to a thread, so the caller's is carried over.
+        self._autocast = partial(torch.autocast, device, torch.get_autocast_dtype(device))
+        self._casts = torch.is_autocast_enabled(device)
 
     def run(self) -> Callable[[], None]:
         ending = Ending("closed")
         try:
             try:
-                ending = self._writer.write()
+                with self._autocast() if self._casts else nullcontext():
+                    ending = self._writer.write()
             finally:
                 self._writer.record(ending)
         except BaseException as error:
@@ -83,7 +91,7 @@ class Stream:
         self._last_words, self._started = "", False
         line = self._line = _Line()
         self._writer = Writer(setup, model, known, request, line.send, lambda: line.closed)
-        self._job = _Job(self._writer, line)
+        self._job = _Job(self._writer, line, input_device(model).type)
         weakref.finalize(self, line.close)
 
     @property
@@ -97,13 +105,18 @@ class Stream:
         return len(self.tokens)
 
     @property
+    def released_tokens(self) -> int:
+        """The tokens that are no longer held back, whether or not they have been read."""
+        return self._writer.released
+
+    @property
     def rewinds(self) -> int:
         """How often text was taken back and written again."""
         return self._writer.rewinds
 
     @property
     def report(self) -> Report:
-        """The report of the delivered tokens. Tips that were withdrawn are `TakenBack` events in it."""
+        """The report of the delivered tokens. What was withdrawn is in its `TakenBack` events."""
         return self._writer.report(len(self.tokens))
 
     def __iter__(self) -> Self:

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from tipguard.control.draft import Draft, Tip
+from tipguard.control.draft import Draft, Setback
 from tipguard.hf.attempts import Caches, caches_in, cropped, settings_from
 from tipguard.hf.cache import Known
 from tipguard.hf.caller import find_caller
@@ -23,7 +23,7 @@ from tipguard.hf.setup import Setup
 from tipguard.monitor.reply import Reply
 from tipguard.monitor.report import Report
 
-RETRY_GAIN = 2.0  # times the guard's strength, for the rest of a reply that has been rewound
+RETRY_GAIN = 2.0  # times the guard's strength, just after a rewind
 
 FinishReason = Literal["stop", "length", "tipped", "closed"]
 
@@ -38,7 +38,7 @@ class Token(NamedTuple):
 
 class Ending(NamedTuple):
     finish_reason: FinishReason
-    tip: Tip | None = None
+    tip: Setback | None = None
     late: bool = False
     last_words: str = ""  # the fallback message
 
@@ -60,7 +60,6 @@ class Writer:
         send: Callable[[list[Token]], None],
         closed: Callable[[], bool],
     ) -> None:
-        self.rewinds = 0
         self._setup, self._model, self._known, self._request = setup, model, known, request
         self._send, self._closed = send, closed
         self._pieces = Pieces(known.tokenizer, request.continues, request.stops)
@@ -71,8 +70,16 @@ class Writer:
         self._drawing = ExitStack()
         self._ends: set[int] = set()
         self._sent = 0  # tokens
-        self._found: Tip | Literal["stop", "closed"] | None = None  # why this attempt is over
+        self._found: Setback | Literal["stop", "closed"] | None = None  # why this attempt is over
         self._seconds = 0.0
+
+    @property
+    def rewinds(self) -> int:
+        return 0 if self._draft is None else self._draft.rewinds
+
+    @property
+    def released(self) -> int:
+        return self._sent
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -91,15 +98,16 @@ class Writer:
         )
         if self._request.seed is not None and sampling.do_sample:
             self._draws = OwnDraws(self._request.seed, device)
-        return Draft(usual, firmer, usual.start(prompt, states.to(device))), states[:, -1]
+        return Draft(usual, firmer, usual.start(prompt, states.to(device)), self._request.retries), states[
+            :, -1
+        ]
 
     def _step(self, draft: Draft, ids: Tensor, state: Tensor, scores: Tensor) -> Tensor:
         with self._working():
             scores = draft.step(scores, ids[:, -1].to(scores.device), state.to(scores.device))
             self._draft = draft
             events = draft.new_events() if self._setup.on_event else []
-        for event in events:
-            self._setup.on_event(event)  # type: ignore[misc]
+        self._setup.announce(events)
         return scores
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -125,17 +133,16 @@ class Writer:
             draft.take(token, pieces.add(token))
             stopped = pieces.cut_at_stop()
             draft.cut(len(pieces))
-            self._found = self._tip(draft) or ("stop" if stopped or token in self._ends else None)
+            self._found = self._check(draft) or ("stop" if stopped or token in self._ends else None)
         if not self._found and self._request.hold_back is not None:
-            self._release(
-                draft, min(pieces.settled(), pieces.whole(max(len(pieces) - self._request.hold_back, 0)))
-            )
+            due = pieces.whole(max(len(pieces) - self._request.hold_back, 0))
+            self._release(draft, min(due, pieces.settled()))
         if self._closed():
             self._found = "closed"
         return self._found is not None
 
-    def _tip(self, draft: Draft) -> Tip | None:
-        return draft.tip() if self._setup.strength else None
+    def _check(self, draft: Draft) -> Setback | None:
+        return draft.check(self._sent) if self._setup.strength else None
 
     def _release(self, draft: Draft, end: int) -> None:
         if end > self._sent:
@@ -165,30 +172,27 @@ class Writer:
             # No step follows a reply's last token, so the model reads it here.
             states, scores, _ = run(self._model, ids, caches or None)
             self._step(self._draft, ids, states[:, -1], scores)
-            self._found = self._tip(self._draft) or self._found
+            self._found = self._check(self._draft) or self._found
         return caches
 
     def write(self) -> Ending:
+        """Write the whole reply. Call it once, in the thread that is to generate."""
         request, pieces, caches, start = self._request, self._pieces, None, perf_counter()
         while not self._closed():
             caches = self._attempt(caches, perf_counter() - start)
             draft, found = self._draft, self._found
             if found == "closed" or draft is None:
                 break
-            if not isinstance(found, Tip):
+            if not isinstance(found, Setback):
                 pieces.finish()
                 self._release(draft, len(pieces))
-                return Ending("length" if not found and len(pieces) == request.most_tokens else "stop")
-            if self.rewinds == request.retries or found.word < self._sent:
-                with self._working():
-                    draft.give_up(found, self._sent)
-                pieces.cut(self._sent)
-                return Ending("tipped", found, found.onset < self._sent, self._last_words())
+                return Ending("length" if not found and len(pieces) >= request.most_tokens else "stop")
             with self._working():
-                draft.rewind(found, position := max(found.onset, draft.earliest(self._sent)))
-            pieces.cut(position)
-            self.rewinds += 1
-            caches = cropped(caches, len(request.prompt) + position - 1)
+                rewound = draft.rewind(found, self._sent)
+                pieces.cut(len(draft))
+            if not rewound:
+                return Ending("tipped", found, found.onset < self._sent, self._last_words())
+            caches = cropped(caches, len(request.prompt) + len(pieces) - 1)
         return Ending("closed")
 
     def _last_words(self) -> str:
@@ -202,7 +206,8 @@ class Writer:
             if self._draft is not None:
                 return self._draft.report(length)
         names = [basin if isinstance(basin, str) else basin.name for basin in self._setup.basins]
-        return Report(*({name: [] for name in names} for _ in range(4)), dict.fromkeys(names, 0.0), [])  # type: ignore
+        series: list[dict[str, list[Any]]] = [{name: [] for name in names} for _ in range(4)]
+        return Report(series[0], series[1], series[2], series[3], dict.fromkeys(names, 0.0), [])
 
     def record(self, ending: Ending) -> None:
         """Tell the monitor of the reply, if one was begun."""
