@@ -311,6 +311,15 @@ def test_an_error_reaches_the_reader_and_the_thread_is_used_again(guard):
     assert len(threads) == 1
 
 
+def test_an_idle_thread_ends(guard, monkeypatch):
+    threads = []
+    monkeypatch.setattr(workers, "IDLE_SECONDS", 0.01)
+    spy = [lambda ids, scores: threads.append(threading.current_thread()) or scores]
+    read(guard.stream(CALM, logits_processor=spy, max_new_tokens=1))
+    threads[0].join(5)
+    assert not threads[0].is_alive() and threads[0] not in workers._idle
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [

@@ -99,6 +99,8 @@ class TipGuard(LogitsProcessor):
             known = self._prepare(self._model)
             known.basins(self._setup.basins, torch.device("cpu"))  # refuses a basin fitted for another model
             self._tokenizer = known.tokenizer
+            if isinstance(monitor, Monitor):
+                monitor.expect(self._model.name_or_path, self._setup.names)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and none of the calls."""

@@ -20,6 +20,10 @@ class Setup:
     on_event: Callable[[Event], object] | None
     monitor: Monitor | None
 
+    @property
+    def names(self) -> list[str]:
+        return [basin if isinstance(basin, str) else basin.name for basin in self.basins]
+
     def announce(self, events: list[Event]) -> None:
         if self.on_event is not None:
             for event in events:

@@ -5,10 +5,11 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 SPARE_THREADS = 4  # idle ones that are kept
+IDLE_SECONDS = 5.0  # and for how long: OpenMP hands work on more slowly while its threads outnumber the cores
 EXIT_WAIT = 30.0  # seconds for which an exiting process waits for a running step
 
 
@@ -31,7 +32,9 @@ class _Worker(threading.Thread):
         self.jobs: SimpleQueue[Job] = SimpleQueue()
         self.start()
 
-    def _serve(self, job: Job) -> bool:
+    def _serve(self, job: Job | None) -> bool:
+        if job is None:
+            return False
         announce = job.run()
         # Idle before the reader hears of the end, so that its next stream finds this thread.
         if stays := len(_idle) < SPARE_THREADS:
@@ -40,8 +43,17 @@ class _Worker(threading.Thread):
         _busy.pop(job).set()
         return stays
 
+    def _next_job(self) -> Job | None:
+        with suppress(Empty):
+            return self.jobs.get(timeout=IDLE_SECONDS)
+        try:
+            _idle.remove(self)
+        except ValueError:  # it has just been picked
+            return self.jobs.get()
+        return None
+
     def run(self) -> None:
-        while self._serve(self.jobs.get()):
+        while self._serve(self._next_job()):
             pass
 
 

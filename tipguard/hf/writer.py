@@ -205,7 +205,7 @@ class Writer:
         with self._lock:
             if self._draft is not None:
                 return self._draft.report(length)
-        names = [basin if isinstance(basin, str) else basin.name for basin in self._setup.basins]
+        names = self._setup.names
         series: list[dict[str, list[Any]]] = [{name: [] for name in names} for _ in range(4)]
         return Report(series[0], series[1], series[2], series[3], dict.fromkeys(names, 0.0), [])
 
