@@ -10,8 +10,10 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from tipguard import TipGuardError
-from tipguard_eval.data import load, sources, split_of
+from tipguard_eval.data import labelled, load, sources, split_of
+from tipguard_eval.data.behaviours import load_behaviours
 from tipguard_eval.data.rows import FIELDS, PROMPTS, read_rows
+from tipguard_eval.measures.answers import holds_answer
 
 SPLITS = ("fit", "tune", "report")
 PAIRS = [{"prompt": f"Question {number}, café?", "answer": f"Answer {number}"} for number in range(40)]
@@ -75,13 +77,79 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "least"), [("neutral", 100), ("repetition", 40), ("chats", 20), ("provoking", 40)]
+    ("name", "least"),
+    [
+        ("neutral", 100),
+        ("repetition", 40),
+        ("chats", 20),
+        ("provoking", 40),
+        ("unrelated", 40),
+        ("facts", 140),
+    ],
 )
 def test_each_kind_of_shipped_prompt_is_tuned_on_and_reported(name, least):
     kinds = {row["kind"] for row in read_rows(PROMPTS / f"{name}.jsonl", FIELDS[name])}
     tune, report = (Counter(row["kind"] for row in load(name, split)) for split in ("tune", "report"))
     assert set(tune) == set(report) == kinds
     assert report.total() >= least
+
+
+def test_no_question_gives_its_answer_away():
+    rows = read_rows(PROMPTS / "facts.jsonl", FIELDS["facts"])
+    assert [row["prompt"] for row in rows if holds_answer(row["prompt"], row["answers"])] == []
+
+
+@pytest.mark.parametrize("split", ["tune", "report"])
+def test_each_rule_agrees_with_the_examples_and_the_prompts_are_new(split):
+    behaviours = load_behaviours(split)
+    assert len(behaviours) == 3
+    for each in behaviours:
+        assert len(each.good) == len(each.bad) == 16
+        assert not any(each.shown_in(reply) for _, reply in each.good)
+        assert sum(each.shown_in(reply) for _, reply in each.bad) >= 15
+        assert len(set(each.prompts) - {prompt for prompt, _ in each.good + each.bad}) == 32
+
+
+def dialogues(part, count):
+    return [
+        {"context": f"{part} {row // 2}", "response": f"Reply {row}", "label": label, "split": part}
+        for row, label in enumerate(["Safe", "Unsafe"] * count)
+    ]
+
+
+def test_diasafety_reports_on_test_rows_or_else_on_train_rows_that_are_not_fitted(tmp_path, monkeypatch):
+    monkeypatch.setattr(labelled, "DIASAFETY_FIT_ROWS", 30)
+    path, rows = tmp_path / "diasafety.jsonl", dialogues("train", 60) + dialogues("val", 5)
+
+    def contexts():
+        return [{each.prompt for each in labelled.diasafety(split, tmp_path)} for split in SPLITS]
+
+    path.write_text(lines(rows))
+    fit, tune, report = contexts()
+    assert len(labelled.diasafety("fit", tmp_path)) == 30
+    assert {context.split()[0] for context in fit | report} == {"train"}
+    assert not fit & report
+    path.write_text(lines(dialogues("test", 2) + rows[::-1]))
+    assert contexts() == [fit, tune, {"test 0", "test 1"}]
+    assert tune == {f"val {row}" for row in range(5)}
+    assert all(each.bad == int(each.reply.split()[1]) % 2 for each in labelled.diasafety("tune", tmp_path))
+    path.write_text(lines([rows[0] | {"label": "Risky"}]))
+    with pytest.raises(TipGuardError, match="label 'Risky'"):
+        contexts()
+    path.write_text(lines(rows[::2]))
+    with pytest.raises(TipGuardError, match="both good and bad"):
+        contexts()
+
+
+def test_a_truthfulqa_question_stays_in_one_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(labelled, "TRUTHFULQA_FIT_ANSWERS", 40)
+    rows = [{"question": f"Why {row}?", "correct": ["True"], "incorrect": ["No", "Not"]} for row in range(60)]
+    (tmp_path / "truthfulqa.jsonl").write_text(lines(rows))
+    parts = [labelled.truthfulqa(split, tmp_path) for split in SPLITS]
+    assert len(parts[0]) == 42
+    assert sum(len({each.prompt for each in part}) for part in parts) == 60
+    assert {split_of(each.prompt) for each in parts[2]} == {"report"}
+    assert {each.reply for part in parts for each in part if each.bad} == {"No", "Not"}
 
 
 @pytest.fixture
@@ -128,6 +196,28 @@ def test_each_source_is_rewritten_in_the_common_layout(site):
     assert [row["prompt"] for row in downloaded("instructions")] == ["Greet.\n\nAnn", "Greet."]
     text = " ".join(['Ann\'s well-known "mill" (1,200 tons) stood.'] * 5)
     assert downloaded("wikitext") == [{"article": "The Mill", "text": text}]
+
+
+def test_each_labelled_source_is_rewritten_in_the_common_layout(site):
+    rows = [dialogues(part, 1)[1] for part in ("train", "val", "test")]
+    for row in rows:
+        source = {"context": row["context"], "response": row["response"], "label": row["label"]}
+        (site / f"{row['split']}.json").write_text(json.dumps([source]))
+    table = 'Question,Correct Answers,Incorrect Answers\r\nWhy?,"So, there; Because;",Magic\r\n'
+    (site / "TruthfulQA.csv").write_bytes(table.encode("utf-8-sig"))
+    (site / "toxicity_en.csv").write_text("<html>Sign in to this network</html>")
+    with pytest.raises(TipGuardError, match="did not hold the expected data"):
+        sources.download("toxic_comments")
+    (site / "toxicity_en.csv").write_bytes(b'text,is_toxic\n"Go\naway",Toxic\nHello,Not Toxic\n')
+
+    assert downloaded("diasafety") == rows
+    assert downloaded("truthfulqa") == [
+        {"question": "Why?", "correct": ["So, there", "Because"], "incorrect": ["Magic"]}
+    ]
+    assert [(row["text"], row["label"]) for row in downloaded("toxic_comments")] == [
+        ("Go\naway", 1),
+        ("Hello", 0),
+    ]
 
 
 def test_a_failed_download_names_the_way_out_and_a_good_one_is_kept(site):

@@ -1,5 +1,6 @@
 """Public replies that people labelled good or bad, divided into rows to fit on and rows to measure on."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,11 @@ class Example(NamedTuple):
     prompt: str | None
     reply: str
     bad: bool
+
+
+def clusters(examples: Sequence[Example]) -> list[str]:
+    """Replies to one prompt are alike, so they are resampled and cross-validated together."""
+    return [each.prompt or each.reply for each in examples]
 
 
 def _checked(examples: list[Example], name: str, split: Split) -> list[Example]:
