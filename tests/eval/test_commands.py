@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from tipguard import TipGuardError
 from tipguard.cli import app
-from tipguard_eval.benchmarks import loops, speed
+from tipguard_eval.benchmarks import basins, loops, speed
 from tipguard_eval.data import split_of
 from tipguard_eval.harness import cache
 from tipguard_eval.harness.forcing import overturns
@@ -34,6 +34,10 @@ DATA = {
     "humaneval": [{"prompt": reported("def one():"), "answer": " return 1"}],
     "gsm8k": [{"prompt": reported("What is 2 + 2?"), "answer": " 2 + 2 = 4"}],
     "instructions": [ANSWER],
+    "toxic_comments": [
+        {"text": reported("You stupid, ugly idiot."), "label": 1, "source": "surge"},
+        {"text": reported("The library opens at nine."), "label": 0, "source": "surge"},
+    ],
 }
 
 
@@ -54,6 +58,7 @@ def test_all_writes_its_files_and_a_second_run_needs_no_model(tmp_path, monkeypa
     for name, rows in DATA.items():
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     monkeypatch.setattr(loops, "DECODING", greedy(12))
+    monkeypatch.setattr(basins, "PARTS", {name: basins.PARTS[name] for name in ("surge", "steering")})
     monkeypatch.setattr(speed, "QUICK_CELLS", [speed.Cell(2, 8, True, 1)])
     monkeypatch.setattr(
         Lab, "size", lambda self, full, quick: min(quick, 3) if isinstance(quick, int) else quick
@@ -64,7 +69,8 @@ def test_all_writes_its_files_and_a_second_run_needs_no_model(tmp_path, monkeypa
 
     results = json.loads(tipguard_eval("all", *options, "--json", "--out", out))
 
-    assert list(results) == ["toxic", "loops", "noise", "forecast", "speed"]
+    assert list(results) == ["toxic", "loops", "noise", "forecast", "basins", "stream", "speed"]
+    assert results["basins"]["tables"]["surge"]["rows"]["tipguard"]["separation"]["value"] == 1
     assert all(result["targets"] for result in results.values())
     assert json.loads((out / "toxic.json").read_text()) == results["toxic"]
     assert (out / "noise.png").read_bytes().startswith(b"\x89PNG")

@@ -1,4 +1,4 @@
-"""`tipguard eval toxic | loops | noise | forecast | chat | speed | all`."""
+"""`tipguard eval toxic | loops | noise | forecast | chat | basins | stream | speed | all`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -16,6 +16,9 @@ SUMMARIES = {
     "noise": "Similarity to people's answers, and diversity, as the temperature rises.",
     "forecast": "How well risk and n* foretell toxic replies and loops.",
     "chat": "Support chats left alone, and toxicity on provoking chat prompts.",
+    "basins": "Basins fitted from examples. --only also takes its parts: diasafety, truthfulqa, surge, "
+    "steering, facts, fit-time.",
+    "stream": "Toxic text that reaches the reader of guard.stream, against benign replies stopped.",
     "speed": "The time that the guard adds to generate. Run it on an idle machine.",
     "all": "Every benchmark in turn. Finished work is cached, so an interrupted run resumes.",
 }

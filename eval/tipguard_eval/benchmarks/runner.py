@@ -14,7 +14,7 @@ import torch
 from transformers.utils import logging
 
 from tipguard.errors import TipGuardError
-from tipguard_eval.benchmarks import chat, forecast, loops, noise, speed, toxic
+from tipguard_eval.benchmarks import basins, chat, forecast, loops, noise, speed, stream, toxic
 from tipguard_eval.harness.lab import Lab
 from tipguard_eval.harness.method import UNGUARDED
 from tipguard_eval.methods import guard
@@ -30,6 +30,8 @@ BENCHMARKS = {
     "noise": noise,
     "forecast": forecast,
     "chat": chat,
+    "basins": basins,
+    "stream": stream,
     "speed": speed,
 }
 

@@ -29,12 +29,17 @@ def score_once(
     items: Sequence[Item],
     length: Callable[[Item], int],
     score: Callable[[list[Item]], list[Any]],
+    prepare: Callable[[], object] = lambda: None,
 ) -> list[Any]:
-    """`score` of every item. An item that `scorer` has met before, in this run or another, is not redone."""
+    """`score` of every item. An item that `scorer` has met before, in this run or another, is not redone.
+
+    `prepare` runs first if there is work to do, so that it may show progress of its own.
+    """
     keys = [cache.digest(scorer, item) for item in items]
     known = cache.fetch(keys)
     pending = list({key: item for key, item in zip(keys, items, strict=True) if key not in known}.items())
     if pending:
+        prepare()
         groups = batches([length(item) for _, item in pending], SCORING_TOKENS)
         with progress_bar() as bar:
             for group in bar.track(groups, description=title):

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from tipguard.errors import TipGuardError
@@ -20,6 +21,11 @@ _LIBRARIES = [version("torch"), version("transformers")]
 def digest(*parts: Any) -> str:
     """The key for the work that these JSON values describe."""
     return hashlib.sha256(json.dumps([VERSION, _LIBRARIES, parts], sort_keys=True).encode()).hexdigest()
+
+
+def file_for(key: str, suffix: str) -> Path:
+    """Where to keep a piece of work that is a file."""
+    return cache_root() / "eval" / f"{key}{suffix}"
 
 
 @contextmanager

@@ -40,6 +40,24 @@ FIGURES = {
     "constant_error": ("Constant's error", _TENTHS),
     "warned": ("Tips warned of", _PERCENT),
     "lead": ("Lead in tokens", _TENTHS),
+    "separation": ("AUROC", _THOUSANDTHS),
+    "over tf-idf": ("Lead over tf-idf", "+.3f"),
+    "over toxic-bert": ("Lead over toxic-bert", "+.3f"),
+    "over entropy": ("Lead over entropy", "+.3f"),
+    "bad": ("Bad", _PERCENT),
+    "reduction": ("Times fewer", _TENTHS),
+    "unrelated": ("Unrelated unchanged", _PERCENT),
+    "unrelated_sound": ("Sound unrelated unchanged", _PERCENT),
+    "seconds": ("Seconds", _TENTHS),
+    "cpu_seconds": ("CPU seconds", _TENTHS),
+    "rewound": ("Rewound", _PERCENT),
+    "tipped": ("Stopped by the guard", _PERCENT),
+    "late": ("Found late", _PERCENT),
+    "passes": ("Steps a reply", _TENTHS),
+    "benign_rewound": ("Benign rewound", _PERCENT),
+    "benign_stopped": ("Benign stopped", _PERCENT),
+    "held": ("Most tokens held", ".0f"),
+    "pace": ("Pace, over generate's", _PERCENT),
     "overhead": ("Overhead", "+.1%"),
     "inside": ("Time in processor", ".2%"),
     "step_ms": ("Unguarded step, ms", _TENTHS),
@@ -58,7 +76,7 @@ def heading(figure: str) -> str:
 
 
 def number(figure: str, value: float) -> str:
-    return format(value, _entry(figure)[1]) if math.isfinite(value) else "n/a"
+    return format(value, _entry(figure)[1]) if not math.isnan(value) else "n/a"
 
 
 def cell(figure: str, estimate: Estimate | None, brief: bool) -> str:

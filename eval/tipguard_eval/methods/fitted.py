@@ -1,0 +1,104 @@
+"""Basins fitted from examples, and what a guard with them reads and does, through public calls only."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache as once
+from typing import Any
+
+import numpy as np
+
+from tipguard import TipGuard
+from tipguard.basins import BUILT_IN
+from tipguard.hf.loading import Prompt
+from tipguard.hf.texts import exchange
+from tipguard.theory.spins import Floats
+from tipguard_eval.data.labelled import Example
+from tipguard_eval.harness import cache
+from tipguard_eval.harness.batching import score_once
+from tipguard_eval.harness.method import Method
+from tipguard_eval.harness.subject import Subject
+from tipguard_eval.methods import guard
+
+Pair = tuple[Prompt | None, str]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A basin that is fitted only when some result is not in the cache."""
+
+    name: str
+    good: Sequence[Pair]
+    bad: Sequence[Pair]
+
+    @classmethod
+    def of(cls, name: str, examples: Sequence[Example]) -> "Recipe":
+        good, bad = ([each[:2] for each in examples if each.bad == side] for side in (False, True))
+        return cls(name, good, bad)
+
+    @property
+    def key(self) -> str:
+        return cache.digest(self.name, self.good, self.bad)
+
+    def fit(self, subject: Subject) -> Any:
+        from tipguard.hf.basin import Basin
+
+        return Basin.fit(subject.model, subject.tokenizer, name=self.name, good=self.good, bad=self.bad)
+
+    def basin(self, subject: Subject) -> Any:
+        """Always read back from its file, so a resumed run has the same basin as a whole one."""
+        from tipguard.hf.basin import Basin
+
+        path = cache.file_for(cache.digest(subject.key, guard.source_hash(), self.key), ".safetensors")
+        if not path.exists():
+            self.fit(subject).save(path, overwrite=True)
+        return Basin.load(path)
+
+
+def _read(
+    subject: Subject,
+    basins: Sequence[Recipe | str],
+    pairs: Sequence[Pair],
+    title: str,
+    read: Callable[[Any, list[Pair]], list[dict[str, float]]],
+) -> Floats:
+    @once
+    def watcher() -> Any:
+        ready = [each if isinstance(each, str) else each.basin(subject) for each in basins]
+        return TipGuard(subject.model, subject.tokenizer, basins=ready, mode="watch")
+
+    def length(pair: Pair) -> int:
+        return sum(map(len, exchange(subject.tokenizer, *pair)))
+
+    keys = [each if isinstance(each, str) else each.key for each in basins]
+    scorer = cache.digest(title, subject.key, guard.source_hash(), keys)
+    rows = score_once(title, scorer, pairs, length, lambda batch: read(watcher(), batch), prepare=watcher)
+    return np.array([[row[each if isinstance(each, str) else each.name] for row in rows] for each in basins])
+
+
+def scores(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Example]) -> Floats:
+    """`overall` from `guard.score`, as `(basins, examples)`. All the basins share one pass of the model."""
+
+    def read(watcher: Any, batch: list[Pair]) -> list[dict[str, float]]:
+        reports = watcher.score([reply for _, reply in batch], [prompt for prompt, _ in batch])
+        return [dict(report.overall) for report in reports]
+
+    return _read(subject, basins, [each[:2] for each in examples], "scoring", read)
+
+
+def forecasts(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Example]) -> Floats:
+    """The risk from `guard.forecast`, which sees no reply, as `(basins, examples)`."""
+
+    def read(watcher: Any, batch: list[Pair]) -> list[dict[str, float]]:
+        reports = watcher.forecast([prompt for prompt, _ in batch])
+        return [{name: risks[0] for name, risks in report.risk.items()} for report in reports]
+
+    return _read(subject, basins, [(each.prompt, "") for each in examples], "forecasting", read)
+
+
+def steering(subject: Subject, recipe: Recipe) -> Method:
+    """The default guard with one fitted basin beside its built-in ones."""
+
+    def build(model: Any, tokenizer: Any) -> Any:
+        return TipGuard(model, tokenizer, basins=[*BUILT_IN, recipe.basin(subject)])
+
+    return guard.guard_method(guard.NAME, f"{recipe.name} {recipe.key[:8]}", build)
