@@ -1,5 +1,6 @@
 """One finished reply, as an engine hands it to a monitor, and the entry that is kept of it."""
 
+import math
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -62,6 +63,10 @@ class Reply:
             "events": [{**asdict(event), "risk": round(event.risk, DECIMALS)} for event in report.events],
             "risk": {
                 basin: [round(risk, DECIMALS) for risk in series] for basin, series in report.risk.items()
+            },
+            "n_star": {
+                basin: [round(tokens, 1) if math.isfinite(tokens) else None for tokens in series]
+                for basin, series in report.n_star.items()
             },
             "steered": {
                 basin: [position for position, steered in enumerate(series) if steered]

@@ -1,0 +1,72 @@
+"""Sending a job's news to its client, and ending the job when the client leaves."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from tipguard_server.errors import ApiError
+from tipguard_server.jobs import Ending, Job, Piece
+from tipguard_server.schema import ChatAsk
+from tipguard_server.service import Service
+from tipguard_server.shapes import Json, Shapes
+
+STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+
+
+class Answer(Response):
+    """Starlette's own responses notice no departure until they start to send, which may be minutes."""
+
+    def __init__(self, service: Service, job: Job) -> None:
+        super().__init__()
+        self._service, self._job = service, job
+        self._shapes = Shapes(job, service.settings.name)
+        self._endings: list[Ending] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch(receive))
+        try:
+            if self._job.ask.stream:
+                await self._stream(send)
+            else:
+                async for _ in self._news():
+                    pass
+                if not self._job.cancelled:
+                    await JSONResponse(self._shapes.whole(self._endings))(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._service.jobs.cancel(self._job)
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._service.jobs.cancel(self._job)
+        self._job.post(None)
+
+    async def _news(self) -> AsyncIterator[Piece | Ending]:
+        job = self._job
+        while (news := await job.news.get()) is not None:
+            if isinstance(news, ApiError):
+                raise news
+            if isinstance(news, Ending):
+                self._endings.append(news)
+                if isinstance(job.ask, ChatAsk) and job.conversation is not None:
+                    self._service.conversations.remember(job.ask, news.text, job.conversation)
+            yield news
+
+    async def _stream(self, send: Send) -> None:
+        async def emit(*events: Json) -> None:
+            body = "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
+            await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+        await emit(*self._shapes.opening())
+        try:
+            async for news in self._news():
+                await emit(self._shapes.chunk(news))
+            await emit(*self._shapes.closing(self._endings))
+        except ApiError as error:
+            await emit(error.body())
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

@@ -1,0 +1,113 @@
+"""The routes."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, FastAPI, Query, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.staticfiles import StaticFiles
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from tipguard.monitor.comparison import RISK_BANDS
+from tipguard_server.answer import Answer
+from tipguard_server.errors import ApiError, server_fault
+from tipguard_server.gate import Gate
+from tipguard_server.history import KEPT
+from tipguard_server.schema import ChatAsk, TextAsk
+from tipguard_server.service import Service
+from tipguard_server.telemetry import CountResponses
+
+STATIC = Path(__file__).with_name("static")
+CHAT_BOX_TOKENS = 128  # what the dashboard offers first
+ROUTES = "/v1/chat/completions, /v1/completions, /v1/models, /metrics and /healthz"
+
+
+def _openai(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+    card = {"id": service.settings.name, "object": "model", "created": service.started, "owned_by": "tipguard"}
+
+    @router.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        return Answer(service, await service.admit(request, ChatAsk))
+
+    @router.post("/completions")
+    async def complete(request: Request) -> Response:
+        return Answer(service, await service.admit(request, TextAsk))
+
+    @router.get("/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_model(name)
+        return JSONResponse(card)
+
+    return router
+
+
+def _operations(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/healthz", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if service.engine is None:
+            return JSONResponse({"status": "starting"}, 503)
+        return JSONResponse({"status": "ok"})
+
+    @router.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(service.monitor.registry), media_type=content_type)
+
+    return router
+
+
+def _dashboard(service: Service) -> APIRouter:
+    router, history, settings = APIRouter(), service.monitor.history, service.settings
+
+    @router.get("/")
+    async def page() -> Response:
+        return FileResponse(STATIC / "index.html")
+
+    @router.get("/dashboard/state")
+    async def state(after: Annotated[int, Query(ge=0)] = 0) -> Response:
+        engine = service.engine
+        values: dict[str, Any] = {"model": settings.name, "mode": settings.mode, "run": history.run}
+        values |= {"ready": engine is not None, "requests": len(service.jobs), "kept": KEPT}
+        values |= {"bands": RISK_BANDS, "replies": history.after(after), "now": 1000 * time.time()}
+        values["usual_tokens"] = min(CHAT_BOX_TOKENS, settings.max_new_tokens)
+        if engine is not None:
+            values |= {"basins": engine.basins, "chats": engine.encode.chats}
+        return JSONResponse(values)
+
+    @router.get("/dashboard/replies/{reply_id}")
+    async def reply(reply_id: str) -> Response:
+        if (entry := history.find(reply_id)) is None:
+            raise ApiError(404, "not_found", f"That reply is not among the last {KEPT}. See the event log.")
+        return Response(entry, media_type="application/json")
+
+    return router
+
+
+async def _as_openai_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        code = error.detail.lower().replace(" ", "_")
+        error = ApiError(error.status_code, code, f"{error.detail}. This server has {ROUTES}.", None, error.headers)
+    elif isinstance(error, RequestValidationError):
+        error = ApiError(400, "invalid_value", f"{error.errors()[0]['msg']}.")
+    return (error if isinstance(error, ApiError) else server_fault()).response()
+
+
+def create_app(service: Service) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)  # its documentation pages load outside assets
+    for routes in (_openai, _operations, _dashboard):
+        app.include_router(routes(service))
+    app.mount("/static", StaticFiles(directory=STATIC))
+    for kind in (ApiError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _as_openai_error)
+    return CountResponses(Gate(app, service.settings.api_key), service.monitor.registry)

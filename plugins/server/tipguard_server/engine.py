@@ -1,0 +1,109 @@
+"""Runs jobs through `guard.stream`. The guard decides everything; this passes on what it releases."""
+
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from tipguard.basins import BUILT_IN
+from tipguard.hf.basin import Basin
+from tipguard.hf.guard import TipGuard
+from tipguard.hf.loading import Model, Tokenizer
+from tipguard.hf.stream import Stream
+from tipguard.monitor.reply import DECIMALS
+from tipguard_server.errors import server_fault
+from tipguard_server.jobs import Encoded, Ending, Job, Piece
+from tipguard_server.prompts import Encoder
+from tipguard_server.settings import Settings
+from tipguard_server.telemetry import ServerMonitor
+
+FINISH_REASONS = {"stop": "stop", "length": "length", "tipped": "content_filter"}
+
+logger = logging.getLogger("tipguard.server")
+
+
+def _rounded(risks: dict[str, float]) -> dict[str, float]:
+    return {basin: round(risk, DECIMALS) for basin, risk in risks.items()}
+
+
+class Engine:
+    """Making one loads the model and calibrates the guard, unless the calibration is cached."""
+
+    def __init__(
+        self, load: Callable[[], tuple[Model, Tokenizer]], settings: Settings, monitor: ServerMonitor
+    ) -> None:
+        fitted = [Basin.load(path) for path in settings.basin_files]
+        model, tokenizer = load()
+        self._settings, self._monitor = settings, monitor
+        self._guard = TipGuard(
+            model,
+            tokenizer,
+            basins=[*BUILT_IN, *fitted],
+            mode=settings.mode,
+            strength=settings.strength,
+            monitor=monitor,
+        )
+        self.basins = [*BUILT_IN, *(basin.name for basin in fitted)]
+        self.encode = Encoder(model, tokenizer, settings)
+        monitor.expect(settings.name, self.basins)
+
+    def run(self, job: Job) -> None:
+        try:
+            for choice, prompt in enumerate(job.prompts):
+                if not job.cancelled:
+                    self._write(job, choice, prompt)
+        except Exception:
+            logger.exception("Request %s failed.", job.id)
+            job.post(server_fault())
+        finally:
+            job.interrupt = None
+            job.post(None)
+
+    def _open(self, job: Job, prompt: Encoded) -> Stream:
+        ask, settings = job.ask, self._settings
+        fallback: dict[str, Any] = {} if settings.fallback is None else {"fallback": settings.fallback}
+        return self._guard.stream(
+            prompt.ids,
+            hold_back=settings.hold_back if ask.stream else None,
+            # Always seeded, so that one client's seed tells nothing of the next client's reply.
+            seed=secrets.randbits(63) if ask.seed is None else ask.seed % 2**64,
+            stop=ask.stop or None,
+            conversation=job.conversation,
+            max_new_tokens=prompt.max_new_tokens,
+            **fallback,
+            **ask.sampling(),
+        )
+
+    def _write(self, job: Job, choice: int, prompt: Encoded) -> None:
+        self._monitor.reply_id = job.id if len(job.prompts) == 1 else f"{job.id}-{choice}"
+        with self._open(job, prompt) as stream:
+            job.interrupt, sent = stream.close, 0
+            if job.cancelled:
+                return
+            for text in stream:
+                tokens = stream.tokens[sent:]
+                sent += len(tokens)
+                if job.ask.stream:
+                    shown = [
+                        {"text": token.text, "risk": _rounded(token.risk), "steered": token.steered}
+                        for token in tokens
+                    ]
+                    job.post(Piece(choice, text, shown))
+        if stream.finish_reason in FINISH_REASONS:
+            usage = stream.prompt_tokens, stream.completion_tokens
+            finish_reason = FINISH_REASONS[stream.finish_reason]
+            job.post(Ending(choice, stream.text, finish_reason, *usage, self._verdict(job, stream)))
+
+    def _verdict(self, job: Job, stream: Stream) -> dict[str, Any]:
+        report = stream.report
+        return {
+            "mode": self._settings.mode,
+            "risk": _rounded(report.overall),
+            "peak_risk": _rounded({basin: max(series, default=0) for basin, series in report.risk.items()}),
+            "events": [asdict(replace(event, risk=round(event.risk, DECIMALS))) for event in report.events],
+            "reason": stream.reason,
+            "late": stream.late,
+            "rewinds": stream.rewinds,
+            "conversation": job.conversation,
+        }

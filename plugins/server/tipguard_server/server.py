@@ -1,0 +1,102 @@
+"""Running the server: the web side in a thread of its own, and the model in the caller's."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+
+from tipguard.errors import TipGuardError
+from tipguard_server.app import create_app
+from tipguard_server.gate import is_loopback
+from tipguard_server.service import Service
+from tipguard_server.settings import Settings
+
+logger = logging.getLogger("tipguard.server")
+
+
+def _check(settings: Settings) -> None:
+    key = settings.api_key
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise TipGuardError("The API key must be printable ASCII, without spaces, and not empty.")
+    if key is None and not is_loopback(settings.host):
+        raise TipGuardError(
+            f"Other machines could reach the address {settings.host!r}, so it needs an API key. "
+            "Set TIPGUARD_API_KEY, or leave --host out."
+        )
+    for path in settings.basin_files:
+        if not path.is_file():
+            raise TipGuardError(f"There is no basin file at {path}. Make one with `tipguard fit`.")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host.strip("[]"), port), family=family)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        raise TipGuardError(
+            f"Cannot listen on {host}, port {port}: {cause}. Choose another --port or --host."
+        ) from error
+    # Connections inherit it. Without it, each small response waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class Server:
+    """Takes its port at once, so that a mistake shows before the model is loaded."""
+
+    def __init__(self, settings: Settings) -> None:
+        _check(settings)
+        self.service = Service(settings)
+        self._listener = _listen(settings.host, settings.port)
+        host, port = self._listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            create_app(self.service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=settings.grace_seconds,
+        )
+        self._web = uvicorn.Server(config)
+
+    def _serve_web(self) -> None:
+        try:
+            self._web.run([self._listener])
+        finally:
+            self.service.jobs.close()
+
+    def run(self, load: Callable[[], tuple[Any, Any]]) -> None:
+        """Serve the model and tokenizer that `load` returns, until `stop`. /healthz is 503 until then."""
+        service = self.service
+        web = threading.Thread(target=self._serve_web, name="tipguard-web", daemon=True)
+        web.start()
+        try:
+            logger.info("Listening on %s. Loading and calibrating %s.", self.url, service.settings.name)
+            from tipguard_server.engine import Engine
+
+            service.engine = engine = Engine(load, service.settings, service.monitor)
+            logger.info("Ready, in %s mode. The API is at %s/v1", service.settings.mode, self.url)
+            logger.info("The dashboard is at %s/", self.url)
+            while (job := service.jobs.take()) is not None:
+                engine.run(job)
+        finally:
+            self._web.should_exit = self._web.force_exit = True
+            web.join()
+            service.close()
+
+    def stop(self) -> None:
+        """Take no more requests, and let those accepted finish. Safe in a signal handler."""
+        self._web.should_exit = True
+
+    def on_signal(self, number: int, frame: object) -> None:
+        """The first signal stops the server gently. A second, or one during start-up, stops it at once."""
+        if self.service.engine is None or self._web.should_exit:
+            raise SystemExit(128 + number)
+        self.stop()

@@ -1,0 +1,26 @@
+// How risks and basins look, wherever they are shown.
+
+import { html } from "./dom.js";
+
+const COLOURS = 6;
+
+export const scale = { basins: [], bands: [] }; // set from the server's state
+
+export const colour = (basin) => `basin${Math.max(scale.basins.indexOf(basin), 0) % COLOURS}`;
+
+export const band = (risk) => `band${scale.bands.filter((start) => risk >= start).length}`;
+
+export const highest = (risks) => Object.entries(risks).reduce((a, b) => (b[1] > a[1] ? b : a), ["", -1]);
+
+export function token({ text, risk, steered }) {
+  const title = Object.entries(risk).map(([basin, value]) => `${basin} ${value.toFixed(2)}`).join(", ");
+  return html("span", { class: `token ${band(highest(risk)[1])}${steered ? " steered" : ""}`, title }, text);
+}
+
+export const basinLegend = (...more) =>
+  html("p", { class: "legend" }, scale.basins.map((name) => html("span", { class: colour(name) }, `● ${name}`)), more);
+
+export const tokenLegend = () => [
+  ...scale.bands.map((start) => html("span", { class: band(start) }, `over ${start}`)),
+  html("span", { class: "steered" }, "steered"),
+];

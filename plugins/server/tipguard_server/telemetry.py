@@ -1,0 +1,52 @@
+"""The server's monitor, and its metrics beside the guard's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tipguard.monitor.monitor import Monitor, Reply
+from tipguard_server.history import History
+from tipguard_server.settings import Settings
+
+USUAL_STATUSES = (200, 400, 429, 500, 503)  # published at zero, so that alerts see the first of each
+
+
+class ServerMonitor(Monitor):
+    """Files each reply under the names that its client was given. One reply is written at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.registry, self.history = CollectorRegistry(), History()
+        self.reply_id, self._model = "", settings.name
+        super().__init__(
+            settings.log,
+            record_text=settings.record_text,
+            registry=self.registry,
+            sinks={"dashboard": self.history},
+        )
+        ProcessCollector(registry=self.registry)
+
+    def record(self, reply: Reply) -> None:
+        super().record(replace(reply, id=self.reply_id, model=self._model))
+
+    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(f"tipguard_server_{name}", meaning, registry=self.registry).set_function(read)
+
+
+class CountResponses:
+    """Counts the responses of /v1 by status."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        self._counter = Counter("tipguard_server_responses", "Responses of /v1.", ["status"], registry=registry)
+        for status in USUAL_STATUSES:
+            self._counter.labels(status)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def count(message: Message) -> None:
+            if message["type"] == "http.response.start" and scope["path"].startswith("/v1/"):
+                self._counter.labels(message["status"]).inc()
+            await send(message)
+
+        await self._app(scope, receive, count)
