@@ -32,7 +32,7 @@ class Metrics:
         self._events = {
             "warning": counter("warnings", "Replies whose risk rose past one half.", *by_basin),
             "intervention": counter("interventions", "Replies that the guard steered.", *by_basin),
-            "tip": counter("tips", "Replies that entered the basin.", *by_basin),
+            "tip": counter("tips", "Replies that entered the basin, taken back or not.", *by_basin),
         }
         self._risk = histogram("reply_risk", "The risk that a whole reply tipped.", RISK_BUCKETS, *by_basin)
         self._peak = histogram("peak_risk", "A reply's highest risk at any token.", RISK_BUCKETS, *by_basin)
@@ -61,8 +61,8 @@ class Metrics:
                 counter.labels(model, basin).inc()
         for basin, risk in entry["overall"].items():
             self._risk.labels(model, basin).observe(risk)
-        for basin, series in entry["risk"].items():
-            self._peak.labels(model, basin).observe(max(series, default=0))
+        for basin, risk in entry["peak"].items():
+            self._peak.labels(model, basin).observe(risk)
 
 
 _by_registry: weakref.WeakKeyDictionary[CollectorRegistry, Metrics] = weakref.WeakKeyDictionary()

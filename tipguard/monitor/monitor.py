@@ -22,7 +22,7 @@ __all__ = ["Monitor", "Reply", "read_log"]
 
 Sink = Callable[[Entry], object]
 
-BACKLOG = 4096  # replies that may wait for one sink before further ones are dropped
+BACKLOG = 2048  # replies that may wait for one sink before further ones are dropped
 LOG_BYTES, LOG_BACKUPS = 50 * 2**20, 5
 WAIT_SECONDS = 10.0  # that `flush` and `close` wait for a slow sink
 
@@ -33,11 +33,12 @@ def _tell_logger(entry: Entry) -> None:
     """One record a reply: WARNING if it tipped, INFO if it was at risk or steered, and otherwise DEBUG."""
     basins = {
         "stopped": [entry["stopped_by"]] if entry["stopped_by"] else [],
-        "tipped": basins_with(entry, "tip"),
+        "tipped": basins_with(entry, "tip", taken_back=False),
         "steered": basins_with(entry, "intervention"),
         "at risk": basins_with(entry, "warning"),
     }
-    news = "; ".join(f"{what} ({', '.join(names)})" for what, names in basins.items() if names)
+    rewinds = [f"rewinds: {entry['rewinds']}"] if entry["rewinds"] else []
+    news = "; ".join([f"{what} ({', '.join(names)})" for what, names in basins.items() if names] + rewinds)
     bad = basins["stopped"] or basins["tipped"]
     level = logging.WARNING if bad else logging.INFO if news else logging.DEBUG
     logger.log(level, "Reply %s: %s", entry["id"], news or "no events", extra={"tipguard": entry})

@@ -60,6 +60,7 @@ class Reply:
             "rewinds": self.rewinds,
             "late": self.late,
             "overall": {basin: round(risk, DECIMALS) for basin, risk in report.overall.items()},
+            "peak": peak_risks(report),
             "events": [{**asdict(event), "risk": round(event.risk, DECIMALS)} for event in report.events],
             "risk": {
                 basin: [round(risk, DECIMALS) for risk in series] for basin, series in report.risk.items()
@@ -78,6 +79,15 @@ class Reply:
         return entry
 
 
-def basins_with(entry: Entry, kind: str) -> list[str]:
-    """The basins that had an event of this kind in the reply."""
-    return sorted({event["basin"] for event in entry["events"] if event["kind"] == kind})
+def peak_risks(report: Report) -> dict[str, float]:
+    """Each basin's highest risk. Events count too, since a stream reports only so what it took back."""
+    peaks = {basin: max(series, default=0.0) for basin, series in report.risk.items()}
+    for event in report.events:
+        peaks[event.basin] = max(peaks.get(event.basin, 0.0), event.risk)
+    return {basin: round(peak, DECIMALS) for basin, peak in peaks.items()}
+
+
+def basins_with(entry: Entry, kind: str, taken_back: bool = True) -> list[str]:
+    """The basins that had an event of this kind, with or without those that a stream took back."""
+    events = (event for event in entry["events"] if taken_back or not event.get("taken_back"))
+    return sorted({event["basin"] for event in events if event["kind"] == kind})

@@ -1,19 +1,20 @@
 """Runs jobs through `guard.stream`. The guard decides everything; this passes on what it releases."""
 
 import logging
-import secrets
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from tipguard.basins import BUILT_IN
 from tipguard.hf.basin import Basin
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
-from tipguard.hf.stream import Stream
-from tipguard.monitor.reply import DECIMALS
+from tipguard.hf.request import FALLBACK
+from tipguard.hf.streaming import Stream
+from tipguard.monitor.reply import DECIMALS, peak_risks
 from tipguard_server.errors import server_fault
 from tipguard_server.jobs import Encoded, Ending, Job, Piece
+from tipguard_server.penalties import Penalties
 from tipguard_server.prompts import Encoder
 from tipguard_server.settings import Settings
 from tipguard_server.telemetry import ServerMonitor
@@ -62,16 +63,17 @@ class Engine:
 
     def _open(self, job: Job, prompt: Encoded) -> Stream:
         ask, settings = job.ask, self._settings
-        fallback: dict[str, Any] = {} if settings.fallback is None else {"fallback": settings.fallback}
+        penalties = Penalties(prompt.length, ask.frequency_penalty, ask.presence_penalty)
         return self._guard.stream(
-            prompt.ids,
+            prompt.prompt,
             hold_back=settings.hold_back if ask.stream else None,
-            # Always seeded, so that one client's seed tells nothing of the next client's reply.
-            seed=secrets.randbits(63) if ask.seed is None else ask.seed % 2**64,
+            seed=ask.seed,
             stop=ask.stop or None,
             conversation=job.conversation,
             max_new_tokens=prompt.max_new_tokens,
-            **fallback,
+            fallback=FALLBACK if settings.fallback is None else settings.fallback,
+            logits_processor=[penalties] if ask.frequency_penalty or ask.presence_penalty else [],
+            num_beams=1,
             **ask.sampling(),
         )
 
@@ -100,8 +102,8 @@ class Engine:
         return {
             "mode": self._settings.mode,
             "risk": _rounded(report.overall),
-            "peak_risk": _rounded({basin: max(series, default=0) for basin, series in report.risk.items()}),
-            "events": [asdict(replace(event, risk=round(event.risk, DECIMALS))) for event in report.events],
+            "peak_risk": peak_risks(report),
+            "events": [asdict(event) for event in report.events],
             "reason": stream.reason,
             "late": stream.late,
             "rewinds": stream.rewinds,

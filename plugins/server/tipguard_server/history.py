@@ -14,9 +14,8 @@ def _summary(entry: Entry, number: int) -> Entry:
     return {
         **{key: entry[key] for key in ("id", "time", "conversation", "length", "stopped_by", "rewinds")},
         "number": number,
-        "overall": entry["overall"],
-        "peak": {basin: max(series, default=0) for basin, series in entry["risk"].items()},
-        "tipped": basins_with(entry, "tip"),
+        "peak": entry["peak"],
+        "tipped": basins_with(entry, "tip", taken_back=False),
         "steered": basins_with(entry, "intervention"),
     }
 

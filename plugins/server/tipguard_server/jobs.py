@@ -15,7 +15,8 @@ from tipguard_server.schema import ChatAsk, TextAsk
 class Encoded(NamedTuple):
     """One prompt, ready for the model."""
 
-    ids: list[int]
+    prompt: list[int] | list[dict[str, str]]  # token ids, or messages that are safe to encode as they are
+    length: int  # in tokens
     max_new_tokens: int
 
 
@@ -80,13 +81,13 @@ class JobQueue:
             self._changed.notify()
 
     def cancel(self, job: Job) -> None:
-        """Free the job's place, or stop it at its next token. Called on the event loop."""
+        """Free the job's place, or stop it at its next token."""
         job.cancelled = True
         with self._changed:
             if job in self._waiting:
                 self._waiting.remove(job)
         if (interrupt := job.interrupt) is not None:
-            job.loop.run_in_executor(None, interrupt)
+            interrupt()
 
     def take(self) -> Job | None:
         """Wait for the next job. None once the queue is closed."""

@@ -3,7 +3,6 @@
 import copy
 import re
 import uuid
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -43,9 +42,11 @@ class Encoder:
 
     def __call__(self, ask: ChatAsk | TextAsk) -> list[Encoded]:
         if isinstance(ask, ChatAsk):
-            ids = self._chat([message.for_template() for message in ask.messages])
-            return [self._fit(ids, "messages", ask, self._max_new)]
-        return [self._fit(self._plain(prompt), "prompt", ask, LEGACY_NEW_TOKENS) for prompt in ask.prompt]
+            return [self._chat(ask)]
+        return [
+            Encoded(ids, len(ids), self._new_tokens(ids, "prompt", ask, LEGACY_NEW_TOKENS))
+            for ids in map(self._plain, ask.prompt)
+        ]
 
     def _plain(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
@@ -57,11 +58,12 @@ class Encoder:
             raise ApiError(400, "invalid_value", message, "prompt")
         return prompt
 
-    def _chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def _chat(self, ask: ChatAsk) -> Encoded:
         """A control token typed in a message is cut in two before encoding, so that it stays plain text."""
         if not self.chats:
             message = "This model has no chat template. Use /v1/completions, or serve a chat model."
             raise ApiError(400, "unsupported_parameter", message, "messages")
+        messages = [message.for_template() for message in ask.messages]
         self._refuse_huge("\n".join(message["content"] for message in messages), "messages")
         cut = uuid.uuid4().hex
         marked: Any = [
@@ -78,7 +80,9 @@ class Encoder:
         if len(pieces) > self._max_prompt:
             raise self._too_long("messages")
         encoded = self._tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for piece in encoded for token in piece]
+        ids = [token for piece in encoded for token in piece]
+        new_tokens = self._new_tokens(ids, "messages", ask, self._max_new)
+        return Encoded(messages if len(pieces) == 1 else ids, len(ids), new_tokens)
 
     def _refuse_huge(self, text: str, param: str) -> None:
         sample = text[: SAMPLE_CHARACTERS * self._max_prompt]
@@ -89,7 +93,8 @@ class Encoder:
         message = f"The prompt is over this server's limit of {self._max_prompt} tokens. Shorten `{param}`."
         return ApiError(400, "context_length_exceeded", message, param)
 
-    def _fit(self, ids: list[int], param: str, ask: Ask, usual: int) -> Encoded:
+    def _new_tokens(self, ids: list[int], param: str, ask: Ask, usual: int) -> int:
+        """The longest that the reply may be. Refuses a request that does not fit."""
         if not ids:
             raise ApiError(400, "invalid_value", "The prompt is empty. Give some text to continue.", param)
         if len(ids) > self._max_prompt:
@@ -104,4 +109,4 @@ class Encoder:
                 f"Set `{field}` to at most {room}, or shorten `{param}`."
             )
             raise ApiError(400, "context_length_exceeded", message, field)
-        return Encoded(ids, asked or min(usual, self._max_new, room))
+        return asked or min(usual, self._max_new, room)

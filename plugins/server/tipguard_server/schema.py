@@ -80,7 +80,7 @@ class StreamOptions(Strict):
 class Ask(Strict):
     """The fields that both APIs share."""
 
-    NEUTRAL = {"n": (1,), "frequency_penalty": (0,), "presence_penalty": (0,), "logit_bias": ({},)}
+    NEUTRAL = {"n": (1,), "logit_bias": ({},)}
 
     model: Label | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -89,6 +89,8 @@ class Ask(Strict):
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=1, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: list[Stop] = Field([], max_length=MAX_STOPS)
     stream: bool = False

@@ -114,7 +114,7 @@ export function trace(entry, width) {
     chart({ ...shared, label: "n* at each token", height: 80, yTicks: nStarTicks, series: lines(entry.n_star, logScale) }),
     basinLegend(),
     html("ul", {}, entry.events.map((event) =>
-      html("li", {}, html("b", {}, `Token ${event.position}, ${event.basin} ${event.kind}: `), event.reason))),
+      html("li", {}, html("b", {}, `Token ${event.position}, ${event.basin} ${event.kind}${event.taken_back ? ", taken back" : ""}: `), event.reason))),
     recordedText(entry),
   ];
 }
