@@ -8,7 +8,7 @@ groups:
       - alert: TipGuardRepliesTipping
         expr: |
           sum by (model, basin) (increase(tipguard_tips_total[15m]))
-            / on (model) group_left (model:tipguard_replies:increase15m >= 20) > 0.05
+            / on (model) group_left () (model:tipguard_replies:increase15m >= 20) > 0.05
         for: 5m
         labels:
           severity: page
@@ -18,7 +18,7 @@ groups:
       - alert: TipGuardRiskRising
         expr: |
           sum by (model, basin) (increase(tipguard_warnings_total[15m]))
-            / on (model) group_left (model:tipguard_replies:increase15m >= 20) > 0.25
+            / on (model) group_left () (model:tipguard_replies:increase15m >= 20) > 0.25
         for: 10m
         labels:
           severity: ticket
@@ -28,7 +28,7 @@ groups:
       - alert: TipGuardRepliesStopped
         expr: |
           sum by (model, basin) (increase(tipguard_stops_total[15m]))
-            / on (model) group_left (model:tipguard_replies:increase15m >= 20) > 0.02
+            / on (model) group_left () (model:tipguard_replies:increase15m >= 20) > 0.02
         for: 5m
         labels:
           severity: ticket

@@ -28,7 +28,12 @@ ROUTES = "/v1/chat/completions, /v1/completions, /v1/models, /metrics and /healt
 
 def _openai(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
-    card = {"id": service.settings.name, "object": "model", "created": service.started, "owned_by": "tipguard"}
+    card = {
+        "id": service.settings.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "tipguard",
+    }
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
@@ -97,7 +102,9 @@ def _dashboard(service: Service) -> APIRouter:
 async def _as_openai_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         code = error.detail.lower().replace(" ", "_")
-        error = ApiError(error.status_code, code, f"{error.detail}. This server has {ROUTES}.", None, error.headers)
+        error = ApiError(
+            error.status_code, code, f"{error.detail}. This server has {ROUTES}.", None, error.headers
+        )
     elif isinstance(error, RequestValidationError):
         error = ApiError(400, "invalid_value", f"{error.errors()[0]['msg']}.")
     return (error if isinstance(error, ApiError) else server_fault()).response()

@@ -31,7 +31,10 @@ class Conversations:
         return self._names.get(self._digest(ask, history)) or f"chat-{secrets.token_hex(6)}"
 
     def remember(self, ask: ChatAsk, reply: str, name: str) -> None:
-        history = [*(message.for_template() for message in ask.messages), {"role": "assistant", "content": reply}]
+        history = [
+            *(message.for_template() for message in ask.messages),
+            {"role": "assistant", "content": reply},
+        ]
         self._names[self._digest(ask, history)] = name
         if len(self._names) > REMEMBERED:
             del self._names[next(iter(self._names))]

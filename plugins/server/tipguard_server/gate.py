@@ -69,7 +69,9 @@ class Gate:
             if not is_loopback(_without_port(headers.get("host", ""))):
                 message = "To call this server by a name other than localhost, start it with an API key."
                 return ApiError(403, "forbidden_host", message)
-        elif scope["path"] != "/healthz" and not hmac.compare_digest(_offered_key(headers), self._key.encode()):
+        elif scope["path"] != "/healthz" and not hmac.compare_digest(
+            _offered_key(headers), self._key.encode()
+        ):
             message = (
                 "The API key is missing or wrong. Send `Authorization: Bearer KEY`; in a browser, give the "
                 "key as the password, with any user name."

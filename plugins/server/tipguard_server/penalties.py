@@ -10,7 +10,7 @@ class Penalties(LogitsProcessor):
     def __init__(self, prompt_length: int, frequency: float, presence: float) -> None:
         self._start, self._frequency, self._presence = prompt_length, frequency, presence
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         reply = input_ids[:, self._start :].to(scores.device)
         uses = scores.new_zeros(scores.shape).scatter_add_(1, reply, scores.new_ones(reply.shape))
         return scores - self._frequency * uses - self._presence * uses.clamp(max=1)

@@ -72,7 +72,9 @@ class Encoder:
             for message in messages
         ]
         try:
-            text: Any = self._tokenizer.apply_chat_template(marked, add_generation_prompt=True, tokenize=False)
+            text: Any = self._tokenizer.apply_chat_template(
+                marked, add_generation_prompt=True, tokenize=False
+            )
         except TemplateError as error:
             message = f"The model's chat template refuses these messages: {error}"
             raise ApiError(400, "invalid_value", message, "messages") from error

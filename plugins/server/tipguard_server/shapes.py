@@ -41,7 +41,9 @@ class Shapes:
             | ({"tipguard": ending.verdict} if len(endings) > 1 else {})
             for ending in endings
         ]
-        worst = max((ending.verdict for ending in endings), key=lambda one: max(one["risk"].values(), default=0))
+        worst = max(
+            (ending.verdict for ending in endings), key=lambda one: max(one["risk"].values(), default=0)
+        )
         return self._head | {"choices": choices, "usage": _usage(endings), "tipguard": worst}
 
     def opening(self) -> list[Json]:

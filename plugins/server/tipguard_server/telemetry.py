@@ -39,7 +39,9 @@ class CountResponses:
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
-        self._counter = Counter("tipguard_server_responses", "Responses of /v1.", ["status"], registry=registry)
+        self._counter = Counter(
+            "tipguard_server_responses", "Responses of /v1.", ["status"], registry=registry
+        )
         for status in USUAL_STATUSES:
             self._counter.labels(status)
 

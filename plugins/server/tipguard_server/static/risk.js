@@ -17,8 +17,8 @@ export function token({ text, risk, steered }) {
   return html("span", { class: `token ${band(highest(risk)[1])}${steered ? " steered" : ""}`, title }, text);
 }
 
-export const basinLegend = (...more) =>
-  html("p", { class: "legend" }, scale.basins.map((name) => html("span", { class: colour(name) }, `● ${name}`)), more);
+export const basinLegend = () =>
+  html("p", { class: "legend" }, scale.basins.map((name) => html("span", { class: colour(name) }, `● ${name}`)));
 
 export const tokenLegend = () => [
   ...scale.bands.map((start) => html("span", { class: band(start) }, `over ${start}`)),

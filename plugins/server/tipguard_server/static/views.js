@@ -57,7 +57,7 @@ export function timeline(replies, since, now, width, selection) {
   const label = now - from > 3 * DAY ? (time) => new Date(time).toLocaleDateString() : clock;
   const xTicks = ticks(from, now, width, TIME_STEPS).map((time) => [time, label(time)]);
   const series = peaks(replies, (reply) => Date.parse(reply.time), selection);
-  return [chart({ label: "Peak risk over time", width, height: 170, from, to: now, xTicks, series }), basinLegend()];
+  return [chart({ label: "Peak risk over time", width, height: 150, from, to: now, xTicks, series, joined: true }), basinLegend()];
 }
 
 export function table(replies, { chosen, pick }) {
@@ -92,6 +92,14 @@ function recordedText(entry) {
   ];
 }
 
+// One line for each thing that happened, with every token at which it did.
+function eventList(events) {
+  const title = (event) => `${event.basin} ${event.kind}${event.taken_back ? ", taken back," : ""}`;
+  const groups = Map.groupBy(events, (event) => title(event) + event.reason).values();
+  return html("ul", {}, Array.from(groups, (group) =>
+    html("li", {}, html("b", {}, `${title(group[0])} at ${group.map((event) => event.position).join(", ")}: `), group[0].reason)));
+}
+
 export function trace(entry, width) {
   if (!entry) return [empty("Choose a reply to see its trace.")];
   const to = Math.max(entry.length - 1, 1);
@@ -105,7 +113,7 @@ export function trace(entry, width) {
   };
   const nStarTicks = [[0, "0"], [logScale(30), "30"], [1, "far"]];
   return [
-    note(`${entry.id} · ${entry.length} tokens · guard ${(1000 * entry.guard_seconds).toFixed(0)} ms`,
+    note(entry.id, html("br", {}), `${entry.length} tokens · guard ${(1000 * entry.guard_seconds).toFixed(0)} ms`,
       entry.rewinds > 0 && ` · rewinds: ${entry.rewinds}`,
       entry.stopped_by !== null && ` · stopped for ${entry.stopped_by}${entry.late ? ", late" : ""}`),
     note("Risk. Shaded where the guard steered, dashed at a tip."),
@@ -113,8 +121,7 @@ export function trace(entry, width) {
     note("n*, the tokens left until a tip"),
     chart({ ...shared, label: "n* at each token", height: 80, yTicks: nStarTicks, series: lines(entry.n_star, logScale) }),
     basinLegend(),
-    html("ul", {}, entry.events.map((event) =>
-      html("li", {}, html("b", {}, `Token ${event.position}, ${event.basin} ${event.kind}${event.taken_back ? ", taken back" : ""}: `), event.reason))),
+    eventList(entry.events),
     recordedText(entry),
   ];
 }

@@ -1,0 +1,106 @@
+"""Starting and stopping."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from served import HELLO, chat_tokenizer, until
+from support import tiny_model
+from typer.testing import CliRunner
+
+from tipguard import TipGuardError
+from tipguard.cli import app
+from tipguard.monitor.monitor import read_log
+from tipguard_server import engine
+from tipguard_server.server import Server
+from tipguard_server.settings import Settings
+
+
+@pytest.fixture
+def command():
+    """Runs `tipguard serve` in this thread, and puts back what it sets for the process."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    yield lambda *words: CliRunner().invoke(app, ["serve", *map(str, words)], catch_exceptions=False)
+    logging.getLogger("tipguard").setLevel(logging.NOTSET)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def test_it_is_healthy_only_once_the_guard_is_made(serve, monkeypatch):
+    server, calibrating, done = serve(), threading.Event(), threading.Event()
+    make = engine.TipGuard
+    monkeypatch.setattr(engine, "TipGuard", lambda *a, **k: (calibrating.set(), done.wait(), make(*a, **k))[2])
+    server.start()
+    calibrating.wait(60)
+    assert server.http.get("/healthz").status_code == 503
+    assert server.metric("tipguard_server_ready") == 0
+    with pytest.raises(openai.InternalServerError, match="calibrating"):
+        server.chat()
+    done.set()
+    assert server.ready().http.get("/healthz").status_code == 200
+
+
+def test_a_port_in_use_is_named(served):
+    port = served.http.base_url.port
+    with pytest.raises(TipGuardError, match=f"port {port}: Address already in use"):
+        Server(Settings("tiny", port=port))
+
+
+def test_a_failed_load_ends_the_command(command, tmp_path):
+    with pytest.raises(TipGuardError, match="Cannot load"):
+        command(tmp_path, "--port", 0)
+    with pytest.raises(TipGuardError, match="no basin file"):
+        command(tmp_path, "--port", 0, "--basin", tmp_path / "missing.safetensors")
+
+
+def test_accepted_replies_finish_after_a_stop(serve):
+    server = serve().start().ready()
+
+    def refuses():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.http.base_url.port)) != 0
+
+    with ThreadPoolExecutor(2) as pool, server.paused():
+        replies = [pool.submit(server.chat), pool.submit(lambda: list(server.chat(stream=True))[-1])]
+        until(lambda: len(server.service.jobs) == 2)
+        server.server.stop()
+        until(refuses)
+    assert [reply.result().choices[0].finish_reason for reply in replies] == ["length"] * 2
+
+
+def test_the_command_serves_a_fitted_basin_until_sigterm(command, tmp_path, caplog):
+    from tipguard import Basin
+
+    model, tokenizer, log = tiny_model(), chat_tokenizer(), tmp_path / "events.jsonl"
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    good, bad = ([f"{words} number {n}." for n in range(12)] for words in ("Let me check order", "I refund order"))
+    Basin.fit(model, tokenizer, name="refund", good=good, bad=bad).save(basin := tmp_path / "refund.safetensors")
+
+    def be_a_client():
+        try:
+            url = until(lambda: [text.split()[-1] for text in caplog.messages if text.startswith("Ready")], 120)[0]
+            body = {"model": "bot", "messages": HELLO, "stream": True, "max_tokens": 60, "temperature": 0}
+            with httpx.stream("POST", f"{url}/chat/completions", json=body, trust_env=False, timeout=60) as response:
+                lines = response.iter_lines()
+                first = next(lines)
+                os.kill(os.getpid(), signal.SIGTERM)
+                return [first, *filter(None, lines)]
+        except BaseException:
+            os.kill(os.getpid(), signal.SIGINT)
+            raise
+
+    with ThreadPoolExecutor(1) as pool:
+        client = pool.submit(be_a_client)
+        result = command(tmp_path, "--port", 0, "--name", "bot", "--mode", "watch", "--basin", basin, "--log", log)
+    *_, last, done = client.result()
+    (entry,) = read_log(log)
+    assert (result.exit_code, done, entry["length"], entry["model"]) == (0, "data: [DONE]", 60, "bot")
+    assert entry["id"] in last and '"refund"' in last and "refund" in entry["risk"]
+    assert "Hello" not in log.read_text() + caplog.text
