@@ -16,11 +16,11 @@ SAMPLE = Path(__file__).with_name("data") / "events-v1.jsonl"
 def write(path, numbers, max_bytes=10**6, backups=3):
     log = EventLog(path, max_bytes, backups, private=False)
     for number in numbers:
-        log({"version": 1, "n": number})
+        log({"version": 1, "id": number})
 
 
 def numbers(path):
-    return [entry["n"] for entry in read_log(path)]
+    return [entry["id"] for entry in read_log(path)]
 
 
 def test_the_version_1_sample_opens_and_todays_entries_have_its_fields():
@@ -38,7 +38,7 @@ def test_rotation_keeps_the_newest_entries_in_order(count, max_bytes, backups):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "events.jsonl")
         write(path, range(10, 10 + count), max_bytes, backups)
-        per_file = max(max_bytes // len('{"version":1,"n":10}\n'), 1)
+        per_file = max(max_bytes // len('{"version":1,"id":10}\n'), 1)
         kept = min(count, backups * per_file + (count - 1) % per_file + 1)
         assert numbers(path) == list(range(10, 10 + count))[-kept:]
 
@@ -55,10 +55,10 @@ def test_a_torn_line_costs_only_itself(tmp_path, lost):
 
 def test_a_log_that_was_moved_away_is_begun_again(tmp_path):
     log = EventLog(path := tmp_path / "events.jsonl", 1000, 1, private=False)
-    log({"version": 1, "n": 1})
+    log({"version": 1, "id": 1})
     path.rename(f"{path}.1")
     assert numbers(path) == [1]
-    log({"version": 1, "n": 2})
+    log({"version": 1, "id": 2})
     assert numbers(path) == [1, 2]
 
 

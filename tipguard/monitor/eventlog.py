@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -12,12 +13,14 @@ from filelock import FileLock
 from tipguard.errors import TipGuardError
 from tipguard.monitor.reply import VERSION, Entry
 
-OPENING = b'{"version":'  # how every line begins
+OPENING = b'{"version":1,"id":'  # how every line begins, but for the number
+OPENING_BYTES = 64  # enough to hold it
 LOCK_SECONDS = 10.0  # that a writer waits for another process before it gives a line up
 
 
 def _begins_an_entry(line: bytes) -> bool:
-    return OPENING.startswith(line.strip()[: len(OPENING)])
+    """Whether the line starts as an entry does, as far as it goes. A blank one does."""
+    return OPENING.startswith(re.sub(rb"\d+", b"1", line.strip()[:OPENING_BYTES])[: len(OPENING)])
 
 
 def _rotated(path: Path) -> dict[int, Path]:
@@ -52,7 +55,7 @@ class EventLog:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(self._path, "a+b", opener=self._opener) as file:
             file.seek(0)
-            if not _begins_an_entry(file.read(len(OPENING))):
+            if (first := file.readline(OPENING_BYTES)).isspace() or not _begins_an_entry(first):
                 raise TipGuardError(
                     f"{self._path} is not an event log, and rotation would delete it. Choose another path."
                 )
