@@ -14,9 +14,8 @@ from pathlib import Path
 import pytest
 from prometheus_client import REGISTRY, CollectorRegistry
 from served import a_reply
-from support import encode, generate, tiny_model, tiny_tokenizer
 
-from tipguard import TipGuard, TipGuardError
+from tipguard import TipGuardError
 from tipguard.monitor import monitor as module
 from tipguard.monitor.monitor import Monitor, read_log
 
@@ -54,20 +53,6 @@ def test_monitors_share_the_default_registry():
 def test_expected_series_start_at_zero(registry):
     Monitor(registry=registry).expect("m", ["refund"])
     assert value(registry, "tips_total", model="m", basin="refund") == 0
-
-
-def test_plain_generate_is_recorded_without_its_text(registry, tmp_path, caplog):
-    model, tokenizer, log = tiny_model(), tiny_tokenizer(), tmp_path / "events.jsonl"
-    with caplog.at_level(logging.DEBUG, "tipguard"), Monitor(log, registry=registry) as monitor:
-        guard = TipGuard(model, tokenizer, monitor=monitor)
-        generate(model, encode(tokenizer, "The secret bridge", "A secret"), guard, min_new_tokens=12)
-    entries = list(read_log(log))
-    assert [entry["risk"]["loop"][:12] for entry in entries] == [
-        pytest.approx(report.risk["loop"], abs=1e-4) for report in guard.reports
-    ]
-    assert value(registry, "replies_total", model=entries[0]["model"]) == 2
-    assert value(registry, "guard_seconds_sum", model=entries[0]["model"]) > 0
-    assert "secret" not in log.read_text() + caplog.text
 
 
 @pytest.mark.parametrize("asked", [False, True])

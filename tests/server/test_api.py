@@ -101,7 +101,7 @@ def test_a_tip_that_cannot_be_avoided_is_filtered(served):
     assert whole.choices[0].finish_reason == last.choices[0].finish_reason == "content_filter"
     assert content(whole) == FALLBACK and joined(chunks).endswith(FALLBACK)
     assert ("tip", "loop") in [(event["kind"], event["basin"]) for event in whole.tipguard["events"]]
-    assert whole.tipguard["peak_risk"]["loop"] > 0.5 and whole.tipguard["risk"]["loop"] > 0.5
+    assert whole.tipguard["peak_risk"]["loop"] > 0.5
     assert served.metric("tipguard_stops_total", basin="loop") == stops + 2
 
 

@@ -13,7 +13,7 @@ OFFLINE += ["--disable-component-update", "--disable-sync"]
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -65,12 +65,12 @@ def test_a_chat_from_the_key_prompt_to_the_trace(serve, visit):
     assert MARKUP in page.text_content("#trace details")
 
     def loop_then_wait():
-        yield from repeat(server.tokenizer.encode(" the")[0], 45)
+        yield from repeat(server.tokenizer.encode(" the")[0], 70)
         server.go.clear()
         yield server.tokenizer.encode(" end")[0]
 
     with server.saying(loop_then_wait()):
-        send(page, "More", 50)
+        send(page, "More", 75)
         expect(page.locator('[aria-busy="true"] .token.band3').first).to_be_visible()  # while it is being written
         until(lambda: not server.go.is_set())
         server.go.set()

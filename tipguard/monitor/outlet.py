@@ -15,6 +15,10 @@ EXIT_SECONDS = 5.0  # that a process waits, as it exits, for what is still queue
 _running: "weakref.WeakKeyDictionary[Outlet[Any], None]" = weakref.WeakKeyDictionary()  # oldest first
 
 
+class _End:
+    """The last thing in a queue."""
+
+
 class Outlet(Generic[Item]):
     """Calls `handle` with each item, in order, in a thread of its own. `handle` must not raise."""
 
@@ -32,12 +36,12 @@ class Outlet(Generic[Item]):
 
     def _start(self) -> None:
         # Unlike Queue, SimpleQueue may be entered again by a finaliser that interrupts it.
-        self._queue: SimpleQueue[Item | threading.Event | None] = SimpleQueue()
+        self._queue: SimpleQueue[Item | threading.Event | _End] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=f"tipguard-{self.name}", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
-        while (item := self._queue.get()) is not None:
+        while not isinstance(item := self._queue.get(), _End):
             if isinstance(item, threading.Event):
                 item.set()
             else:
@@ -64,7 +68,7 @@ class Outlet(Generic[Item]):
     def stop(self) -> None:
         """Take no more items. The thread ends after those already queued."""
         self._stopped = True
-        self._queue.put(None)
+        self._queue.put(_End())
 
 
 def _drain_all() -> None:

@@ -42,7 +42,7 @@ class Shapes:
             for ending in endings
         ]
         worst = max(
-            (ending.verdict for ending in endings), key=lambda one: max(one["risk"].values(), default=0)
+            (ending.verdict for ending in endings), key=lambda one: max(one["peak_risk"].values(), default=0)
         )
         return self._head | {"choices": choices, "usage": _usage(endings), "tipguard": worst}
 
