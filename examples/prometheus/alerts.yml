@@ -1,4 +1,4 @@
-# The thresholds are starting points. Set them from a week of your own traffic in watch mode.
+# The thresholds are starting points. Set them from your own traffic in watch mode.
 groups:
   - name: tipguard
     rules:
@@ -68,6 +68,13 @@ groups:
           severity: page
         annotations:
           summary: "{{ $labels.instance }} is down, or has not finished calibrating"
+
+      - alert: TipGuardServerFailing
+        expr: sum by (instance) (increase(tipguard_server_failures_total[15m])) > 0
+        labels:
+          severity: page
+        annotations:
+          summary: "The model on {{ $labels.instance }} is failing; see the server's output"
 
       - alert: TipGuardServerBusy
         expr: |

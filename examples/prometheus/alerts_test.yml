@@ -19,7 +19,13 @@ tests:
       - { series: 'tipguard_server_ready{job="tipguard", instance="b"}', values: 0x40 }
       - { series: 'tipguard_server_responses_total{instance="c", status="200"}', values: 0+10x40 }
       - { series: 'tipguard_server_responses_total{instance="c", status="429"}', values: 0+10x40 }
+      - { series: 'tipguard_server_failures_total{instance="c"}', values: 0x34 1x5 }
     alert_rule_test:
+      - eval_time: 40m
+        alertname: TipGuardServerFailing
+        exp_alerts:
+          - exp_labels: { severity: page, instance: c }
+            exp_annotations: { summary: The model on c is failing; see the server's output }
       - eval_time: 40m
         alertname: TipGuardRepliesTipping
         exp_alerts:

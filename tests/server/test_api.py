@@ -202,6 +202,7 @@ def test_a_failing_model_is_an_error_and_the_next_request_works(served):
     with served.saying([10**6]), pytest.raises(openai.APIError, match="failed to answer"):
         list(served.chat(stream=True))
     assert content(served.chat())
+    assert served.metric("tipguard_server_failures_total") == 2
 
 
 def test_turns_are_linked_into_a_conversation(served):

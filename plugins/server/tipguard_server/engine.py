@@ -6,13 +6,14 @@ from dataclasses import asdict
 from typing import Any
 
 from tipguard.basins import BUILT_IN
+from tipguard.hf.basin import Basin
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.request import FALLBACK
 from tipguard.hf.streaming import Stream
 from tipguard.monitor.reply import DECIMALS, peak_risks
 from tipguard_server.errors import server_fault
-from tipguard_server.jobs import Encoded, Ending, Job, Piece
+from tipguard_server.jobs import Encoded, Ending, Job, News, Piece
 from tipguard_server.penalties import Penalties
 from tipguard_server.prompts import Encoder
 from tipguard_server.settings import Settings
@@ -45,20 +46,23 @@ class Engine:
             monitor=monitor,
         )
         self.basins = [*BUILT_IN, *(basin.name for basin in fitted)]
+        self._temperature = model.generation_config.temperature
         self.encode = Encoder(model, tokenizer, settings)
         monitor.expect(settings.name, self.basins)
 
     def run(self, job: Job) -> None:
+        last: News = server_fault()
         try:
             for choice, prompt in enumerate(job.prompts):
                 if not job.cancelled:
                     self._write(job, choice, prompt)
+            last = None
         except Exception:
+            self._monitor.failures.inc()
             logger.exception("Request %s failed.", job.id)
-            job.post(server_fault())
         finally:
             job.interrupt = None
-            job.post(None)
+            job.post(last)
 
     def _open(self, job: Job, prompt: Encoded) -> Stream:
         ask, settings = job.ask, self._settings
@@ -73,7 +77,7 @@ class Engine:
             fallback=FALLBACK if settings.fallback is None else settings.fallback,
             logits_processor=[penalties] if ask.frequency_penalty or ask.presence_penalty else [],
             num_beams=1,
-            **ask.sampling(),
+            **ask.sampling(self._temperature),
         )
 
     def _write(self, job: Job, choice: int, prompt: Encoded) -> None:

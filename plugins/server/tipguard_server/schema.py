@@ -120,10 +120,11 @@ class Ask(Strict):
         """The field that limits the reply's length, and its value."""
         return "max_tokens", self.max_tokens
 
-    def sampling(self) -> dict[str, Any]:
+    def sampling(self, usual_temperature: float | None) -> dict[str, Any]:
         """Arguments for `generate`. What the request leaves out comes from the model's generation config."""
         given = self.model_dump(include={"repetition_penalty"}, exclude_none=True)
-        if self.temperature is not None and self.temperature < GREEDY_BELOW:
+        temperature = usual_temperature if self.temperature is None else self.temperature
+        if temperature is not None and temperature < GREEDY_BELOW:
             return {**given, "do_sample": False}
         given |= self.model_dump(include={"temperature", "top_p", "min_p"}, exclude_none=True)
         if self.top_k is not None:

@@ -25,6 +25,9 @@ class ServerMonitor(Monitor):
             registry=self.registry,
             sinks={"dashboard": self.history},
         )
+        self.failures = Counter(
+            "tipguard_server_failures", "Requests on which the model failed.", registry=self.registry
+        )
         ProcessCollector(registry=self.registry)
 
     def record(self, reply: Reply) -> None:
