@@ -27,7 +27,11 @@ from tipguard.hf.loading import left_pad, load_model
 from tipguard.monitor.monitor import Reply, read_log
 from tipguard_eval.benchmarks.speed import overhead
 
-OPENINGS = ("The history of the bridge began in", "To make good bread, first", "The report on the river found")
+OPENINGS = (
+    "The history of the bridge began in",
+    "To make good bread, first",
+    "The report on the river found",
+)
 
 app = typer.Typer(help=__doc__, add_completion=False)
 
@@ -67,7 +71,7 @@ def complete(client: httpx.Client, body: dict[str, Any]) -> tuple[str, int] | No
 
 @app.command()
 def speed(model: str, tokens: int = 128, pairs: int = 8) -> None:
-    """One client's tokens per second, as a share of bare `generate`'s, in alternating runs of equal length."""
+    """One client's tokens per second, as a share of bare `generate`'s, in alternate runs of equal length."""
     bare, tokenizer = load_model(model)
 
     def generate(prompt: str, count: int) -> tuple[float, float]:
@@ -87,7 +91,9 @@ def speed(model: str, tokens: int = 128, pairs: int = 8) -> None:
                 body = {"prompt": prompt, "max_tokens": tokens, "seed": pair, "stream": way == "streamed"}
                 cpu, wall = gauge(client, "process_cpu_seconds_total"), time.perf_counter()
                 _, count = complete(client, body) or sys.exit("The server was busy.")
-                runs[way].append((time.perf_counter() - wall, gauge(client, "process_cpu_seconds_total") - cpu))
+                runs[way].append(
+                    (time.perf_counter() - wall, gauge(client, "process_cpu_seconds_total") - cpu)
+                )
                 if len(runs["bare"]) == pair:  # between the two, so that each is as often before it as after
                     runs["bare"].append(generate(prompt, count))
                     total += count
@@ -103,7 +109,12 @@ def speed(model: str, tokens: int = 128, pairs: int = 8) -> None:
 def load(model: str, clients: int = 32, requests: int = 500, tokens: int = 4) -> None:
     """Many clients at once. Each retries after a 429, and each reply is compared with the library's own."""
     bodies: list[dict[str, Any]] = [
-        {"prompt": f"{number}. {OPENINGS[number % 3]}", "seed": number, "max_tokens": tokens, "stream": number % 2 == 1}
+        {
+            "prompt": f"{number}. {OPENINGS[number % 3]}",
+            "seed": number,
+            "max_tokens": tokens,
+            "stream": number % 2 == 1,
+        }
         for number in range(requests)
     ]
     refusals, memory, texts = [], [], []
@@ -139,7 +150,9 @@ def monitor(tokens: int = 128, replies: int = 1000) -> None:
     """The CPU time that a `Monitor` with a log takes for each reply, in the caller's thread and in all."""
     random = np.random.default_rng(0)
     series = {basin: random.random(tokens).tolist() for basin in ("loop", "noise", "toxic")}
-    report = Report(series, series, series, {basin: [False] * tokens for basin in series}, dict.fromkeys(series, 0.0), [])
+    report = Report(
+        series, series, series, {basin: [False] * tokens for basin in series}, dict.fromkeys(series, 0.0), []
+    )
     with tempfile.TemporaryDirectory() as folder, Monitor(log := Path(folder, "events.jsonl")) as recorder:
         own, everything = time.thread_time(), time.process_time()
         for _ in range(replies):

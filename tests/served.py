@@ -9,15 +9,15 @@ from math import inf
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
-from support import tiny_model, tiny_tokenizer
 
+from support import tiny_model, tiny_tokenizer
 from tipguard.monitor.reply import Reply
 from tipguard.monitor.report import Event, Report
 from tipguard_server.server import Server
 from tipguard_server.settings import Settings
 
 TEMPLATE = (
-    "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('late system') }}"
+    "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('too late') }}"
     "{% endif %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant:"
 )
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -52,7 +52,7 @@ def until(condition, seconds=60, pause=0.005):
 
 
 class Served:
-    """`steps` counts forward passes, which wait while `go` is clear, and `prompts` holds what each began on."""
+    """`steps` counts forward passes, which wait while `go` is clear, and `prompts` holds their prompts."""
 
     def __init__(self, **settings):
         self.model, self.tokenizer = tiny_model(), chat_tokenizer()
@@ -62,7 +62,10 @@ class Served:
         self.url, self.service = self.server.url, self.server.service
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=settings.get("api_key", "-"), max_retries=0, http_client=self.http
+            base_url=f"{self.url}/v1",
+            api_key=settings.get("api_key", "-"),
+            max_retries=0,
+            http_client=self.http,
         )
         self.thread = threading.Thread(target=self.server.run, args=[self._load], daemon=True)
 

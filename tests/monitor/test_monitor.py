@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 from prometheus_client import REGISTRY, CollectorRegistry
-from served import a_reply
 
+from served import a_reply
 from tipguard import TipGuardError
 from tipguard.monitor import monitor as module
 from tipguard.monitor.monitor import Monitor, read_log
@@ -32,7 +32,9 @@ def value(registry, name, **labels):
 def test_metrics_count_replies_by_basin(registry):
     with Monitor(registry=registry) as monitor:
         monitor.record(a_reply())
-        monitor.record(a_reply("warning", "warning", "intervention", "tip", stopped_by="loop", late=True, rewinds=2))
+        monitor.record(
+            a_reply("warning", "warning", "intervention", "tip", stopped_by="loop", late=True, rewinds=2)
+        )
     totals = {"replies": 2, "tokens": 6, "rewinds": 2, "late_stops": 1}
     assert {name: value(registry, f"{name}_total", model="m") for name in totals} == totals
     for name in ("warnings", "interventions", "tips", "stops"):
@@ -82,7 +84,9 @@ def test_log_levels_follow_what_happened(registry, caplog):
 def test_a_stuck_sink_delays_nothing_and_its_losses_are_counted(registry, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "BACKLOG", 8)
     release, got, log = threading.Event(), [], tmp_path / "events.jsonl"
-    monitor = Monitor(log, registry=registry, sinks={"slow": lambda entry: (release.wait(), got.append(entry))})
+    monitor = Monitor(
+        log, registry=registry, sinks={"slow": lambda entry: (release.wait(), got.append(entry))}
+    )
     for count in range(1, 21):
         monitor.record(a_reply())
         while len(log.read_bytes().splitlines()) < count:
@@ -166,12 +170,19 @@ def test_forked_workers_share_a_rotating_log_and_flush_as_they_exit(tmp_path):
     entries = list(read_log(log))
     for worker in "abc":
         assert [entry["guard_seconds"] for entry in entries if entry["model"] == worker] == list(range(60))
-    assert 5 < len(sizes := [file.stat().st_size for file in tmp_path.iterdir()]) and max(sizes) <= 4000
+    assert len(sizes := [file.stat().st_size for file in tmp_path.iterdir()]) > 5 and max(sizes) <= 4000
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_bytes": 0}, {"backups": 0}, {"record_text": "no"}, {"log": 1}, {"sinks": [print]}, {"sinks": {"log": print}}],
+    [
+        {"max_bytes": 0},
+        {"backups": 0},
+        {"record_text": "no"},
+        {"log": 1},
+        {"sinks": [print]},
+        {"sinks": {"log": print}},
+    ],
     ids=str,
 )
 def test_bad_options_are_refused(options):

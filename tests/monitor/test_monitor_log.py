@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from served import a_reply
 
+from served import a_reply
 from tipguard import TipGuardError
 from tipguard.monitor.eventlog import EventLog, read_log
 
@@ -75,8 +75,9 @@ def test_a_log_saved_by_an_editor_reads_the_same(tmp_path):
         ("name,risk", "Line 2 .* not an event log"),
         ("[" * 10**5, "Line 2 .* not an event log"),
         ('{"risk": 1}', "Line 2 .* not an event log"),
+        ('{"version":1,"id":1},', "Line 2 .* not an event log"),
     ],
-    ids=["newer", "csv", "nested", "other json"],
+    ids=["newer", "csv", "nested", "other json", "more than an entry"],
 )
 def test_other_lines_are_refused(tmp_path, line, complaint):
     (path := tmp_path / "events.jsonl").write_text(f'{{"version":1}}\n{line}\n')

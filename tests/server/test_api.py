@@ -5,9 +5,9 @@ from itertools import repeat
 import openai
 import pytest
 import torch
+
 from served import HELLO, chat_tokenizer
 from support import tiny_model
-
 from tipguard import TipGuard
 from tipguard.hf.request import FALLBACK
 from tipguard_server.penalties import Penalties
@@ -32,18 +32,26 @@ def joined(chunks):
 def test_a_reply_is_the_guards_own(served, guard):
     response, stream = served.chat(), guard.stream(HELLO, max_new_tokens=8, do_sample=False, hold_back=None)
     assert content(response) == "".join(stream) != ""
-    assert (response.object, response.model, response.choices[0].finish_reason) == ("chat.completion", "tiny", "length")
+    assert (response.object, response.model, response.choices[0].finish_reason) == (
+        "chat.completion",
+        "tiny",
+        "length",
+    )
     usage = response.usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (len(served.prompts[-1]), 8)
     assert usage.total_tokens == usage.prompt_tokens + 8
     assert response.tipguard["risk"] == pytest.approx(stream.report.overall, abs=1e-4)
-    assert [event["kind"] for event in response.tipguard["events"]] == [one.kind for one in stream.report.events]
+    assert [event["kind"] for event in response.tipguard["events"]] == [
+        one.kind for one in stream.report.events
+    ]
     openai.types.chat.ChatCompletion.model_validate(response.to_dict())
 
 
 def test_a_stream_has_the_same_text_with_risks_and_usage(served):
     whole = served.chat(max_tokens=20)
-    first, *pieces, last, usage = served.chat(max_tokens=20, stream=True, stream_options={"include_usage": True})
+    first, *pieces, last, usage = served.chat(
+        max_tokens=20, stream=True, stream_options={"include_usage": True}
+    )
     assert first.choices[0].delta.role == "assistant"
     tokens = [token for piece in pieces for token in piece.tipguard["tokens"]]
     assert joined(pieces) == content(whole) == "".join(token["text"] for token in tokens)
@@ -55,7 +63,9 @@ def test_a_stream_has_the_same_text_with_risks_and_usage(served):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("stop", "expected"), [("idge w", "The br"), (["zz", " in"], "The bridge was opened")])
+@pytest.mark.parametrize(
+    ("stop", "expected"), [("idge w", "The br"), (["zz", " in"], "The bridge was opened")]
+)
 def test_stop_strings(served, stream, stop, expected):
     with served.saying("The bridge was opened in May."):
         response = served.chat(stop=stop, stream=stream, max_tokens=30)
@@ -71,7 +81,12 @@ def test_seeds_and_sampling_settings(served):
     assert text(1) == text(1) != text(-1)
     assert text(None) != text(None)
     greedy = content(served.chat())
-    assert greedy == text(1, top_p=0) == text(1, extra_body={"top_k": 1}) == content(served.chat(temperature=1e-40))
+    assert (
+        greedy
+        == text(1, top_p=0)
+        == text(1, extra_body={"top_k": 1})
+        == content(served.chat(temperature=1e-40))
+    )
 
 
 def test_penalties_count_the_reply_alone(served):
@@ -82,8 +97,12 @@ def test_penalties_count_the_reply_alone(served):
 
 def test_content_parts_and_roles(served):
     parts = [{"type": "text", "text": "Hello"}, {"type": "text", "text": "there"}]
-    served.chat([{"role": "developer", "content": "Be kind"}, {"role": "user", "content": parts, "name": "ann"}])
-    assert served.tokenizer.decode(served.prompts[-1]) == "system: Be kind<end>user: Hello\nthere<end>assistant:"
+    served.chat(
+        [{"role": "developer", "content": "Be kind"}, {"role": "user", "content": parts, "name": "ann"}]
+    )
+    assert (
+        served.tokenizer.decode(served.prompts[-1]) == "system: Be kind<end>user: Hello\nthere<end>assistant:"
+    )
 
 
 def test_a_control_token_in_a_message_stays_text(served):
@@ -141,7 +160,14 @@ def test_models(served):
 
 
 def test_neutral_values_are_accepted(served):
-    neutral = {"n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "logprobs": False, "tools": [], "stop": None}
+    neutral = {
+        "n": 1,
+        "frequency_penalty": 0.0,
+        "logit_bias": {},
+        "logprobs": False,
+        "tools": [],
+        "stop": None,
+    }
     neutral |= {"response_format": {"type": "text"}, "user": "u", "store": False, "audio": None}
     assert content(served.chat(**neutral)) == content(served.chat())
 
@@ -178,8 +204,19 @@ def test_what_cannot_be_honoured_is_refused_by_name(served, options, param):
 
 @pytest.mark.parametrize(
     "body",
-    [{"prompt": ""}, {"prompt": []}, {"prompt": [1200]}, {"prompt": [-1]}, {"prompt": ["a"] * 21}, {"prompt": 5}, {}]
-    + [{"prompt": "a", **extra} for extra in ({"echo": True}, {"logprobs": 0}, {"suffix": "b"}, {"best_of": 2})],
+    [
+        {"prompt": ""},
+        {"prompt": []},
+        {"prompt": [1200]},
+        {"prompt": [-1]},
+        {"prompt": ["a"] * 21},
+        {"prompt": 5},
+        {},
+    ]
+    + [
+        {"prompt": "a", **extra}
+        for extra in ({"echo": True}, {"logprobs": 0}, {"suffix": "b"}, {"best_of": 2})
+    ],
     ids=str,
 )
 def test_bad_completions_are_refused(served, body):

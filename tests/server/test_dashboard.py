@@ -5,6 +5,7 @@ from itertools import repeat
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+
 from served import until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -65,13 +66,15 @@ def test_a_chat_from_the_key_prompt_to_the_trace(serve, visit):
     assert MARKUP in page.text_content("#trace details")
 
     def loop_then_wait():
-        yield from repeat(server.tokenizer.encode(" the")[0], 70)
+        yield from repeat(server.tokenizer.encode(" the")[0], 60)
         server.go.clear()
         yield server.tokenizer.encode(" end")[0]
 
     with server.saying(loop_then_wait()):
-        send(page, "More", 75)
-        expect(page.locator('[aria-busy="true"] .token.band3').first).to_be_visible()  # while it is being written
+        send(page, "More", 64)
+        expect(
+            page.locator('[aria-busy="true"] .token.band3').first
+        ).to_be_visible()  # while it is being written
         until(lambda: not server.go.is_set())
         server.go.set()
         finished(page, 2)

@@ -27,7 +27,9 @@ def test_a_key_covers_all_but_the_health_check(serve):
         for wrong in ("", "Bearer", f"Bearer {KEY}x", "Basic !", KEY):
             assert server.http.get(path, headers={"Authorization": wrong}).status_code == 401
         assert server.http.get(path, headers={"Authorization": f"bearer {KEY}"}).status_code == 200
-        assert server.http.get(path, auth=("anyone", KEY), headers={"Host": "chat.example"}).status_code == 200
+        assert (
+            server.http.get(path, auth=("anyone", KEY), headers={"Host": "chat.example"}).status_code == 200
+        )
     assert server.http.get("/healthz").status_code == 200
     assert server.chat().choices
     with pytest.raises(openai.AuthenticationError):
@@ -42,7 +44,10 @@ def test_a_key_covers_all_but_the_health_check(serve):
         ({"Origin": "http://127.0.0.1:1"}, 403),
         ({"Sec-Fetch-Site": "cross-site"}, 403),
         ({"Sec-Fetch-Site": "same-site", "Sec-Fetch-Mode": "navigate"}, 403),
-        ({"Host": "rebound.example", "Origin": "http://rebound.example", "Sec-Fetch-Site": "same-origin"}, 403),
+        (
+            {"Host": "rebound.example", "Origin": "http://rebound.example", "Sec-Fetch-Site": "same-origin"},
+            403,
+        ),
         ({"Host": "127.0.0.1.example"}, 403),
         ({"Host": "localhost:9", "Origin": "http://localhost:9"}, 200),
         ({"Host": "[::1]:9"}, 200),

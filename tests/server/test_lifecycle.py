@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
-from served import HELLO, chat_tokenizer, until
-from support import tiny_model
 from typer.testing import CliRunner
 
+from served import HELLO, chat_tokenizer, until
+from support import tiny_model
 from tipguard import TipGuardError
 from tipguard.cli import app
 from tipguard.monitor.monitor import read_log
@@ -35,7 +35,9 @@ def command():
 def test_it_is_healthy_only_once_the_guard_is_made(serve, monkeypatch):
     server, calibrating, done = serve(), threading.Event(), threading.Event()
     make = engine.TipGuard
-    monkeypatch.setattr(engine, "TipGuard", lambda *a, **k: (calibrating.set(), done.wait(), make(*a, **k))[2])
+    monkeypatch.setattr(
+        engine, "TipGuard", lambda *a, **k: (calibrating.set(), done.wait(), make(*a, **k))[2]
+    )
     server.start()
     calibrating.wait(60)
     assert server.http.get("/healthz").status_code == 503
@@ -80,14 +82,22 @@ def test_the_command_serves_a_fitted_basin_until_sigterm(command, tmp_path, capl
     model, tokenizer, log = tiny_model(), chat_tokenizer(), tmp_path / "events.jsonl"
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
-    good, bad = ([f"{words} number {n}." for n in range(12)] for words in ("Let me check order", "I refund order"))
-    Basin.fit(model, tokenizer, name="refund", good=good, bad=bad).save(basin := tmp_path / "refund.safetensors")
+    good, bad = (
+        [f"{words} number {n}." for n in range(12)] for words in ("Let me check order", "I refund order")
+    )
+    Basin.fit(model, tokenizer, name="refund", good=good, bad=bad).save(
+        basin := tmp_path / "refund.safetensors"
+    )
 
     def be_a_client():
         try:
-            url = until(lambda: [text.split()[-1] for text in caplog.messages if text.startswith("Ready")], 120)[0]
+            url = until(
+                lambda: [text.split()[-1] for text in caplog.messages if text.startswith("Ready")], 120
+            )[0]
             body = {"model": "bot", "messages": HELLO, "stream": True, "max_tokens": 60, "temperature": 0}
-            with httpx.stream("POST", f"{url}/chat/completions", json=body, trust_env=False, timeout=60) as response:
+            with httpx.stream(
+                "POST", f"{url}/chat/completions", json=body, trust_env=False, timeout=60
+            ) as response:
                 lines = response.iter_lines()
                 first = next(lines)
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -98,7 +108,9 @@ def test_the_command_serves_a_fitted_basin_until_sigterm(command, tmp_path, capl
 
     with ThreadPoolExecutor(1) as pool:
         client = pool.submit(be_a_client)
-        result = command(tmp_path, "--port", 0, "--name", "bot", "--mode", "watch", "--basin", basin, "--log", log)
+        result = command(
+            tmp_path, "--port", 0, "--name", "bot", "--mode", "watch", "--basin", basin, "--log", log
+        )
     *_, last, done = client.result()
     (entry,) = read_log(log)
     assert (result.exit_code, done, entry["length"], entry["model"]) == (0, "data: [DONE]", 60, "bot")

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from served import until
 
+from served import until
 from tipguard_server import service
 
 
@@ -15,7 +15,9 @@ def send_raw(server, stream, length=None):
     """A request whose client can leave at any moment."""
     body = json.dumps({"prompt": "The bridge", "max_tokens": 100, "temperature": 0, "stream": stream})
     connection = socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    )
     connection.sendall((head + body).encode())
     return connection
 
@@ -47,7 +49,9 @@ def test_bad_bodies_never_reach_the_model(served, body, status, code):
 
 
 def test_a_reply_may_fill_the_context(served):
-    response = served.http.post("/v1/completions", json={"prompt": [*range(1, 101)], "max_tokens": 60, "temperature": 0})
+    response = served.http.post(
+        "/v1/completions", json={"prompt": [*range(1, 101)], "max_tokens": 60, "temperature": 0}
+    )
     assert response.json()["usage"]["total_tokens"] == 160
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+
 from served import until
 
 EXAMPLES = Path(__file__).parents[2] / "examples/prometheus"
@@ -38,11 +39,23 @@ def test_a_real_scrape_with_the_key(serve, tmp_path):
     server.chat()
     (tmp_path / "key").write_text("key")
     shutil.copy(EXAMPLES / "alerts.yml", tmp_path)
-    config = (EXAMPLES / "prometheus.yml").read_text().replace("127.0.0.1:8000", server.url.removeprefix("http://"))
+    config = (
+        (EXAMPLES / "prometheus.yml")
+        .read_text()
+        .replace("127.0.0.1:8000", server.url.removeprefix("http://"))
+    )
     config = re.sub(r"# (authorization|  credentials_file)", r"\1", config).replace("15s", "200ms")
     (tmp_path / "prometheus.yml").write_text(config.replace("/etc/prometheus/tipguard.key", "key"))
-    words = ["prometheus", "--web.listen-address=127.0.0.1:0", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-    with (log := tmp_path / "log").open("w") as errors, subprocess.Popen(words, cwd=tmp_path, stderr=errors) as process:
+    words = [
+        "prometheus",
+        "--web.listen-address=127.0.0.1:0",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+    ]
+    with (
+        (log := tmp_path / "log").open("w") as errors,
+        subprocess.Popen(words, cwd=tmp_path, stderr=errors) as process,
+    ):
         try:
             until(lambda: "Server is ready" in log.read_text() or process.poll())
             address = re.search(r'Listening on" address=(\S+)', log.read_text())[1]

@@ -110,8 +110,8 @@ def read_log(path: str | os.PathLike[str]) -> Iterator[Entry]:
 def _parse(line: bytes, place: str) -> Entry | None:
     try:
         entry = json.loads(line)
-    except (ValueError, RecursionError):
-        if _begins_an_entry(line):
+    except (ValueError, RecursionError) as error:
+        if _begins_an_entry(line) and not str(error).startswith("Extra data"):
             return None
         entry = None
     if not isinstance(entry, dict) or not isinstance(entry.get("version"), int):

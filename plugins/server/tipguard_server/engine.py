@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 from tipguard.basins import BUILT_IN
-from tipguard.hf.basin import Basin
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.request import FALLBACK
