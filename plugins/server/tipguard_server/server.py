@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -96,7 +97,7 @@ class Server:
         self._web.should_exit = True
 
     def on_signal(self, number: int, frame: object) -> None:
-        """The first signal stops the server gently. A second, or one during start-up, stops it at once."""
-        if self.service.engine is None or self._web.should_exit:
+        """Stop gently, but at once during start-up or on a second Ctrl+C. Supervisors may repeat SIGTERM."""
+        if self.service.engine is None or (self._web.should_exit and number == signal.SIGINT):
             raise SystemExit(128 + number)
         self.stop()
