@@ -117,7 +117,8 @@ def load(model: str, clients: int = 32, requests: int = 500, tokens: int = 4) ->
         }
         for number in range(requests)
     ]
-    refusals, memory, texts = [], [], []
+    refusals: list[float] = []
+    memory, texts = [], []
 
     def ask(body: dict[str, Any]) -> str:
         while True:

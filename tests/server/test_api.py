@@ -74,7 +74,9 @@ def test_stop_strings(served, stream, stop, expected):
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
-def test_seeds_and_sampling_settings(served):
+def test_seeds_and_sampling_settings(serve):
+    served = serve(mode="watch").start().ready()  # so that only the settings choose the tokens
+
     def text(seed, **options):
         return content(served.chat(temperature=1, seed=seed, **options))
 

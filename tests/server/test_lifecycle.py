@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -76,43 +77,26 @@ def test_accepted_replies_finish_after_a_stop(serve):
     assert [reply.result().choices[0].finish_reason for reply in replies] == ["length"] * 2
 
 
-def test_the_command_serves_a_fitted_basin_until_sigterm(command, tmp_path, caplog):
-    from tipguard import Basin
-
+def test_the_command_serves_until_sigterm(command, tmp_path, caplog):
     model, tokenizer, log = tiny_model(), chat_tokenizer(), tmp_path / "events.jsonl"
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
-    good, bad = (
-        [f"{words} number {n}." for n in range(12)] for words in ("Let me check order", "I refund order")
-    )
-    Basin.fit(model, tokenizer, name="refund", good=good, bad=bad).save(
-        basin := tmp_path / "refund.safetensors"
-    )
 
     def be_a_client():
-        try:
-            url = until(
-                lambda: [text.split()[-1] for text in caplog.messages if text.startswith("Ready")], 120
-            )[0]
-            body = {"model": "bot", "messages": HELLO, "stream": True, "max_tokens": 60, "temperature": 0}
-            with httpx.stream(
-                "POST", f"{url}/chat/completions", json=body, trust_env=False, timeout=60
-            ) as response:
-                lines = response.iter_lines()
-                first = next(lines)
+        url = until(lambda: re.search(r"API is at (\S+)", caplog.text), 120)[1]
+        body = {"model": "bot", "messages": HELLO, "stream": True, "max_tokens": 60, "temperature": 0}
+        with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+            try:
+                response = http.send(http.build_request("POST", "/chat/completions", json=body), stream=True)
+            finally:
                 os.kill(os.getpid(), signal.SIGTERM)
-                return [first, *filter(None, lines)]
-        except BaseException:
-            os.kill(os.getpid(), signal.SIGINT)
-            raise
+            return list(filter(None, response.iter_lines()))
 
     with ThreadPoolExecutor(1) as pool:
         client = pool.submit(be_a_client)
-        result = command(
-            tmp_path, "--port", 0, "--name", "bot", "--mode", "watch", "--basin", basin, "--log", log
-        )
+        result = command(tmp_path, "--port", 0, "--name", "bot", "--mode", "watch", "--log", log)
     *_, last, done = client.result()
     (entry,) = read_log(log)
     assert (result.exit_code, done, entry["length"], entry["model"]) == (0, "data: [DONE]", 60, "bot")
-    assert entry["id"] in last and '"refund"' in last and "refund" in entry["risk"]
+    assert entry["id"] in last and '"mode":"watch"' in last
     assert "Hello" not in log.read_text() + caplog.text

@@ -33,7 +33,11 @@ class Engine:
     def __init__(
         self, load: Callable[[], tuple[Model, Tokenizer]], settings: Settings, monitor: ServerMonitor
     ) -> None:
-        fitted = [Basin.load(path) for path in settings.basin_files]
+        fitted = []
+        if settings.basin_files:
+            from tipguard.hf.basin import Basin
+
+            fitted = [Basin.load(path) for path in settings.basin_files]
         model, tokenizer = load()
         self._settings, self._monitor = settings, monitor
         self._guard = TipGuard(
@@ -47,7 +51,6 @@ class Engine:
         self.basins = [*BUILT_IN, *(basin.name for basin in fitted)]
         self._temperature = model.generation_config.temperature
         self.encode = Encoder(model, tokenizer, settings)
-        monitor.expect(settings.name, self.basins)
 
     def run(self, job: Job) -> None:
         last: News = server_fault()

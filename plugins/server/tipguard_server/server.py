@@ -1,4 +1,4 @@
-"""Running the server: the web side in a thread of its own, and the model in the caller's."""
+"""Running the server: the web side in a thread of its own, and the queue of jobs in the caller's."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvicorn
@@ -82,7 +83,10 @@ class Server:
             logger.info("Listening on %s. Loading and calibrating %s.", self.url, service.settings.name)
             from tipguard_server.engine import Engine
 
-            service.engine = engine = Engine(load, service.settings, service.monitor)
+            # OpenMP keeps a pool for each thread that has computed, and a spare pool slows the stream's.
+            with ThreadPoolExecutor(1, "tipguard-loader") as loader:
+                engine = loader.submit(Engine, load, service.settings, service.monitor).result()
+            service.engine = engine
             logger.info("Ready, in %s mode. The API is at %s/v1", service.settings.mode, self.url)
             logger.info("The dashboard is at %s/", self.url)
             while (job := service.jobs.take()) is not None:
@@ -98,6 +102,8 @@ class Server:
 
     def on_signal(self, number: int, frame: object) -> None:
         """Stop gently, but at once during start-up or on a second Ctrl+C. Supervisors may repeat SIGTERM."""
-        if self.service.engine is None or (self._web.should_exit and number == signal.SIGINT):
+        if self.service.engine is None:
+            os._exit(128 + number)  # a load cannot be interrupted, and there is nothing yet to flush
+        if self._web.should_exit and number == signal.SIGINT:
             raise SystemExit(128 + number)
         self.stop()

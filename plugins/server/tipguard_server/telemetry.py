@@ -1,6 +1,6 @@
 """The server's monitor, and its metrics beside the guard's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
@@ -32,6 +32,9 @@ class ServerMonitor(Monitor):
 
     def record(self, reply: Reply) -> None:
         super().record(replace(reply, id=self.reply_id, model=self._model))
+
+    def expect(self, model: str, basins: Iterable[str]) -> None:
+        super().expect(self._model, basins)
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(f"tipguard_server_{name}", meaning, registry=self.registry).set_function(read)
