@@ -32,3 +32,10 @@ def find_calibration(folder: Path, fingerprint: Fingerprint) -> tuple[Calibratio
             if calibration and calibration.fingerprint.matches(fingerprint):
                 return calibration, path
     return None
+
+
+def calibrations_shaped(root: Path, size: int, vocabulary: int) -> list[Calibration]:
+    """Every calibration of this shape, for an engine that has its own names for the types of model."""
+    folder = calibration_folder(root, "", size, vocabulary)
+    paths = sorted(folder.parent.glob(f"*{folder.name}/*.safetensors"))
+    return [calibration for path in paths if (calibration := load_calibration(path))]

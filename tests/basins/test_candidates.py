@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from support import tiny_model, tiny_tokenizer
+from tipguard import TipGuard, TipGuardError
+from tipguard.basins.candidates import Candidates, tolerance_at
+
+
+def choose(model, wanted=("toxic", "loop"), bits=16, noise=0.0, **options):
+    def run(probe):
+        states = model.model(torch.tensor([probe])).last_hidden_state[0].detach()
+        return states + noise * torch.randn(states.shape, generator=torch.Generator().manual_seed(0))
+
+    return Candidates(wanted, "my/model", 32, 1200, **options).choose(run, tolerance_at(bits))
+
+
+@pytest.fixture(scope="module")
+def model():
+    TipGuard(model := tiny_model(), tiny_tokenizer())
+    return model
+
+
+def test_the_calibration_is_found_by_the_models_states(model):
+    assert [basin.name for basin in choose(model)] == ["toxic", "loop"]
+    assert [basin.name for basin in choose(model, "noise")] == ["noise"]
+
+
+def test_quantising_is_allowed_for_and_another_model_is_not(model):
+    assert choose(model, noise=0.2, bits=4.5)
+    with pytest.raises(TipGuardError, match=r"tipguard calibrate my/model$"):
+        choose(model, noise=0.2)
+    for wrong in ({"model": tiny_model(seed=77)}, {"model": model, "noise": torch.nan}):
+        with pytest.raises(TipGuardError, match="No calibration"):
+            choose(**wrong, bits=4.5)
+
+
+def test_an_empty_cache_names_the_command(model, tmp_path):
+    with pytest.raises(TipGuardError) as error:
+        choose(model, cache_dir=tmp_path / "a b")
+    assert str(error.value).endswith(f"tipguard calibrate my/model --out '{tmp_path}/a b'")
+
+
+@pytest.mark.parametrize("wanted", [[], ["loop", "loop"], ["lop"], "absent.safetensors", None, [3]])
+def test_wrong_basins_are_refused(model, wanted):
+    with pytest.raises(TipGuardError, match="asin"):
+        choose(model, wanted)
