@@ -1,1 +1,5 @@
-"""TipGuard for llama-cpp-python."""
+"""TipGuard in llama.cpp, by way of llama-cpp-python."""
+
+from tipguard_llamacpp.llama import GuardedLlama
+
+__all__ = ["GuardedLlama"]
