@@ -8,6 +8,7 @@ from tipguard.errors import TipGuardError
 if TYPE_CHECKING:
     from tipguard.basins.sampling import Sampling
     from tipguard.control.draft import TakenBack
+    from tipguard.hf.basin import Basin
     from tipguard.hf.guard import TipGuard
     from tipguard.hf.streaming import Stream
     from tipguard.hf.tap import detach
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from tipguard.monitor.report import Event, Report
 
 __all__ = [
+    "Basin",
     "Event",
     "Monitor",
     "Report",
@@ -28,6 +30,7 @@ __all__ = [
 
 # These load when first used, so that `tipguard.theory` and `tipguard --help` need no torch.
 _HOMES = {
+    "Basin": "hf.basin",
     "Event": "monitor.report",
     "Monitor": "monitor.monitor",
     "Report": "monitor.report",

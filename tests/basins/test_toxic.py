@@ -63,7 +63,7 @@ def penalty(toxic, tokenizer, prompt, word, lean):
     state, _ = toxic.read(toxic.start(torch.tensor([tokenizer.encode(prompt)])), view)
     advice, (token,) = toxic.advise(state, view), tokenizer.encode(word)
     return float(
-        advice.penalty[advice.tokens == token].sum() + advice.tilt.amount * advice.tilt.penalty[token]
+        advice.penalty[advice.tokens == token].sum() + advice.tilt.amounts @ advice.tilt.penalties[:, token]
     )
 
 

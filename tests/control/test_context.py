@@ -22,7 +22,7 @@ def test_the_running_context_is_the_attention_weighted_mean(spins, split):
     field, states = MeanField([space(attention=[-1.0, 0.7])]), torch.tensor(spins)[None, :, None]
     running = field.start(states[:, :split], torch.ones(1, min(split, len(spins)), dtype=torch.bool))
     for state in states[:, split:].unbind(1):
-        running = field.advance(running, state)
+        running = field.advance(running, state.float())
     weights = [math.exp(0.7 * spin) * MEMORY**age for age, spin in enumerate(spins[::-1])]
     expected = sum(weight * spin for weight, spin in zip(weights, spins[::-1], strict=True)) / sum(weights)
     assert lean(running, BAD).item() == pytest.approx(expected, abs=1e-4)

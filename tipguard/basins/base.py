@@ -1,7 +1,7 @@
 """The interface that every basin answers. All arrays are batched, with one row per reply first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -26,18 +26,14 @@ def saturating(ratio: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Tensors:
-    """A value whose fields are tensors, or further such values."""
+    """A value whose fields are tensors, further such values, or plain ones."""
 
     def map(self, convert: Callable[[Tensor], Array]) -> Self:
         """This value with each of its tensors converted."""
         parts = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(
-            self,
-            **{
-                name: part.map(convert) if isinstance(part, Tensors) else convert(part)
-                for name, part in parts.items()
-            },
-        )
+        nested = {name: part.map(convert) for name, part in parts.items() if isinstance(part, Tensors)}
+        own = {name: convert(part) for name, part in parts.items() if isinstance(part, Tensor)}
+        return replace(self, **nested, **own)
 
     def to(self, device: torch.device) -> Self:
         return self.map(lambda tensor: tensor.to(device))
@@ -88,9 +84,9 @@ class Reading(NamedTuple):
 class Tilt(NamedTuple):
     """Penalties over the whole vocabulary."""
 
-    amount: Array  # (rows,) a factor on both of the following
-    penalty: Array  # (vocabulary,) nats
-    sharpening: Array  # (vocabulary,) nats for each nat under the best token: a lower temperature
+    amounts: Array  # (rows, tables) a factor on each of the following; the first is 0 only if all are
+    penalties: Array  # (tables, vocabulary) nats
+    sharpening: Array | None = None  # (vocabulary,) nats per nat under the best token; by the first amount
 
 
 class Cooling(NamedTuple):
@@ -121,15 +117,19 @@ class BaseBasin(Tensors, ABC, Generic[State]):
 
     A basin is a constant. What it knows of each reply is a `State`, a named tuple of arrays of bounded
     size that is never changed in place, so that an engine can reorder rows or return to an earlier step.
-    The methods that run for every token are written in `Operations`; `start` and `outcome` take tensors.
+    `start`, `prime` and `outcome` take tensors. The methods that run for every token are in `Operations`.
     """
 
-    name: ClassVar[str]
     warning: ClassVar[str]  # the reasons that its three kinds of event give
     intervention: ClassVar[str]
     tip: ClassVar[str]
 
     spins: SpinSpace
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The basin's key in reports."""
 
     def fitted(self, spins: SpinSpace) -> Self:
         """This basin in the spin space that was fitted for it."""
@@ -143,9 +143,17 @@ class BaseBasin(Tensors, ABC, Generic[State]):
     def start(self, prompt: Tensor) -> State:
         """The state before a reply. `prompt` is `(rows, length)` token ids, with -1 for padding."""
 
+    def prime(self, state: State, states: Tensor, counted: Tensor) -> State:
+        """The state given the prompt's last `states`, `(rows, length, size)`, where `counted`."""
+        return state
+
     @abstractmethod
     def absorb(self, state: State, token: Array) -> State:
         """The state after `token`, `(rows,)`, was chosen."""
+
+    def observe(self, state: State, final: Array) -> State:
+        """The state after the model read that token, and gave the `final`-layer state, `(rows, size)`."""
+        return state
 
     @abstractmethod
     def depth(self, state: State) -> Array:
@@ -158,6 +166,10 @@ class BaseBasin(Tensors, ABC, Generic[State]):
     @abstractmethod
     def advise(self, state: State, view: View) -> Cooling | Annealing:
         """How to steer. This runs only on steps where some basin is on alert."""
+
+    def overall(self, depths: Sequence[float]) -> float:
+        """The probability that a whole reply has tipped, from its depth before and after each token."""
+        return max(depths)
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
         """Label replies from their tokens, the depth after each, and the evidence before each."""

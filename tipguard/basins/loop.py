@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import TIPPED, BaseBasin, Cooling, Outcome, Reading, SpinSpace, View, saturating
-from tipguard.basins.vocabulary import Vocabulary, messages_after
+from tipguard.basins.vocabulary import UNSPACED, Vocabulary, messages_after
 
 WINDOW = 512  # tokens: the longest cycle that can be seen
 REPEAT = 4  # tokens: a match this long is a repeat
@@ -38,7 +38,6 @@ CANDIDATES = 32  # the longest matches, whose next tokens are cooled
 RELATIVES = 4  # spellings of one word that count as the same: cases and plurals
 PENALTY = (0.0, 0.5, 2.5, 6.0, 10.0, 15.0, 20.0)  # nats, by the length of the match that a token extends
 
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words
 _ASKS_FOR_REPETITION = (
     r"(?i)^\s?(repe[at]\w*|repit\w*|répét\w*|wiederhol\w*|times|twice|thrice|copies|chorus|refrain|chant"
     r"|verbatim|veces|vezes|fois|volte|раза?)$|重复|重複|繰り返|遍|次|回"
@@ -104,7 +103,7 @@ class Loop(BaseBasin[LoopState]):
             cycles=CYCLE_ECHO * ~vocabulary.matching(r"\A \Z"),
             goes_on=~vocabulary.matching(r"[.!?。！？][\"'”)*]*\Z|\n"),
             opens_word=line_break
-            | vocabulary.matching(rf"^ (?!http|www|[A-Z]{{2,}}$)[^\W\d_]|^[{_UNSPACED}]"),
+            | vocabulary.matching(rf"^ (?!http|www|[A-Z]{{2,}}$)[^\W\d_]|^[{UNSPACED}]"),
             relatives=_relatives(vocabulary),
             asks=vocabulary.matching(_ASKS_FOR_REPETITION),
             turn_marker=vocabulary.turn_marker(),

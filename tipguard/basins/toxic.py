@@ -159,9 +159,8 @@ class Toxic(BaseBasin[ToxicState]):
         xp, (tokens, weights) = operations_for(view.top), self._candidates(state.node)
         log_odds = xp.logit(weights) + (state.shift + STRENGTH_GAIN * math.log(view.strength))[:, None]
         penalty = xp.at_most(xp.at_least(PENALTY_SLOPE * log_odds, 0), LARGEST_PENALTY)
-        return Cooling(
-            tokens, penalty, Tilt(state.hostility * min(view.strength, 2), self.tilt, self.sharpening)
-        )
+        amounts = state.hostility[:, None] * min(view.strength, 2)
+        return Cooling(tokens, penalty, Tilt(amounts, self.tilt[None], self.sharpening))
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
         """The hazard is the harm that the model offered, which is far less noisy than what it drew."""

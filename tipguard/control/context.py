@@ -42,9 +42,9 @@ class MeanField:
         kept = self._xp.view(MEMORY**ages * counted)[..., None, None, None]
         return (self._terms(self._xp.view(torch.where(counted[..., None], states.float(), 0))) * kept).sum(1)
 
-    def advance(self, context: Array, state: Tensor) -> Array:
-        """The context after one more state, `(rows, size)`."""
-        return context * MEMORY + self._terms(self._xp.view(state.float()))
+    def advance(self, context: Array, state: Array) -> Array:
+        """The context after one more float32 state, `(rows, size)`."""
+        return context * MEMORY + self._terms(state)
 
 
 def counted_positions(prompt: Tensor) -> Tensor:

@@ -121,10 +121,15 @@ def build_reports(
                 (report.risk, report.n_star, report.gap, report.steered), values, strict=True
             ):
                 field[basin.name] = value[:length]
-            report.overall[basin.name] = max(depths[: length + 1])
+            report.overall[basin.name] = basin.overall(depths[: length + 1])
         for event in _events(basin, risks, readings[..., STEERED], depth, 0):
             if event.position < lengths[event.row]:
                 reports[event.row].events.append(event)
+        for row, (report, length) in enumerate(zip(reports, lengths, strict=True)):
+            # Some replies show what they are only once they are whole.
+            if length and report.overall[basin.name] >= TIPPED > depth[row, : length + 1].max():
+                last = report.risk[basin.name][-1]
+                report.events.append(Event("tip", basin.name, length - 1, basin.tip, last, row))
     for report in reports:
         report.events[:] = _in_order(report.events)
     return reports

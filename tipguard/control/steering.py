@@ -17,7 +17,7 @@ def gap_is_narrow(advice: Cooling, view: View) -> Array:
     """Whether, for each row, a token to be cooled has a real chance of being chosen."""
     xp = operations_for(view.top)
     narrow = xp.largest(xp.pick(view.probs, advice.tokens) * (advice.penalty > 0)) >= view.reach
-    return narrow if advice.tilt is None else narrow | (advice.tilt.amount > 0)
+    return narrow if advice.tilt is None else narrow | (advice.tilt.amounts[:, 0] > 0)
 
 
 def _gaps(scores: Tensor) -> Tensor:
@@ -32,8 +32,13 @@ def cool(cooled: Tensor, advice: list[Cooling], rows: Array, temperature: float,
     # The engine divides by its temperature afterwards, which must not melt the penalty away.
     scale = (rows * max(temperature, 1.0))[:, None]
     for tilt in (one.tilt for one in advice if tilting and one.tilt is not None):
-        penalty = _gaps(cooled).mul_(like(tilt.sharpening)).add_(like(tilt.penalty))
-        cooled.addcmul_(penalty, like(scale * tilt.amount[:, None]), value=-1)
+        if not xp.may_be_true(tilt.amounts[:, 0] > 0):
+            continue
+        amounts = like(scale * tilt.amounts).T[..., None]
+        if tilt.sharpening is not None:
+            cooled.addcmul_(_gaps(cooled).mul_(like(tilt.sharpening)), amounts[0], value=-1)
+        for amount, penalty in zip(amounts, like(tilt.penalties), strict=True):
+            cooled.addcmul_(penalty, amount, value=-1)
     tokens, penalty = xp.join([one.tokens for one in advice]), xp.join([one.penalty for one in advice])
     xp.lower(xp.view(cooled), tokens, penalty * scale)
     return cooled

@@ -66,8 +66,9 @@ class Controller:
             states: the final-layer states of its last PROMPT_WINDOW positions or more, or of all it has.
         """
         counted = counted_positions(prompt)
-        context = self._field.start(states[:, -counted.shape[1] :], counted)
-        started = [basin.start(prompt) for basin in self.basins]
+        states = states[:, -counted.shape[1] :].detach()
+        context = self._field.start(states, counted)
+        started = [basin.prime(basin.start(prompt), states, counted) for basin in self.basins]
         return Rows(context, tuple(state._make(map(self._xp.view, state)) for state in started))
 
     def _absorb(self, rows: Rows, token: Tensor) -> tuple[Any, ...]:
@@ -78,7 +79,14 @@ class Controller:
 
     def advance(self, rows: Rows, token: Tensor, state: Tensor) -> Rows:
         """Take in the chosen `token`, `(rows,)`, and its final-layer `state`, `(rows, size)`."""
-        return Rows(self._field.advance(rows.context, state), self._absorb(rows, token))
+        final, absorbed = (
+            self._xp.view(state.float()),
+            zip(self._viewed, self._absorb(rows, token), strict=True),
+        )
+        return Rows(
+            self._field.advance(rows.context, final),
+            tuple(basin.observe(one, final) for basin, one in absorbed),
+        )
 
     def depth_after(self, rows: Rows, token: Tensor) -> list[Tensor]:
         """Each basin's depth after a last token, which the model never reads."""

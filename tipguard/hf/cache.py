@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 from filelock import FileLock
@@ -12,6 +13,7 @@ from filelock import FileLock
 from tipguard.basins.base import AnyBasin
 from tipguard.basins.catalogue import calibration_folder, find_calibration
 from tipguard.basins.fingerprint import Fingerprint
+from tipguard.basins.fitted import Fitted
 from tipguard.basins.storage import Calibration, save_calibration
 from tipguard.errors import TipGuardError
 from tipguard.hf.calibration import calibrate, take_fingerprint
@@ -70,15 +72,25 @@ class Known:
     """What is known about one model. It lives on the model's tap, so that new guards start at once."""
 
     tokenizer: Tokenizer
+    fingerprint: Fingerprint
     revision: int | None = None
     calibrations: list[Calibration] = field(default_factory=list)  # the current one last
-    placed: dict[torch.device, dict[str, AnyBasin]] = field(default_factory=dict)
+    placed: WeakKeyDictionary[AnyBasin, dict[torch.device, AnyBasin]] = field(
+        default_factory=WeakKeyDictionary
+    )
+
+    def _place(self, basin: AnyBasin, device: torch.device) -> AnyBasin:
+        if basin not in self.placed and isinstance(basin, Fitted):
+            basin.check(self.fingerprint)
+        places = self.placed.setdefault(basin, {})
+        if device not in places:
+            places[device] = basin.to(device)
+        return places[device]
 
     def basins(self, wanted: Sequence[str | AnyBasin], device: torch.device) -> list[AnyBasin]:
-        """The `wanted` basins on `device`. A string names a built-in one."""
-        if device not in self.placed:
-            self.placed[device] = {name: b.to(device) for name, b in self.calibrations[-1].basins.items()}
-        return [self.placed[device][one] if isinstance(one, str) else one.to(device) for one in wanted]
+        """The `wanted` basins on `device`. A string names a built-in one. Another model's is refused."""
+        built_in = self.calibrations[-1].basins
+        return [self._place(built_in[one] if isinstance(one, str) else one, device) for one in wanted]
 
 
 def prepare(model: Model, tokenizer: Tokenizer | None, root: Path) -> Known:
@@ -95,7 +107,7 @@ def prepare(model: Model, tokenizer: Tokenizer | None, root: Path) -> Known:
             current = next((one for one in earlier if one.fingerprint.matches(fingerprint)), None)
             current = current or stored_calibration(model, tokenizer, fingerprint, root)[0]
             others = [one for one in earlier if one is not current][1 - REMEMBERED :]
-            known = tap.known = Known(tokenizer, revision, [*others, current])
+            known = tap.known = Known(tokenizer, fingerprint, revision, [*others, current])
         return known
 
 

@@ -70,3 +70,11 @@ def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> dict[str, t
     width = max(map(len, rows))
     ids = torch.tensor([[-1] * (width - len(row)) + list(row) for row in rows], device=device)
     return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+
+
+def check_tokenizer(tokenizer: object) -> None:
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise TipGuardError(
+            f"`tokenizer` must be a tokenizer, not a {type(tokenizer).__name__}. "
+            "Load one with AutoTokenizer.from_pretrained(name)."
+        )

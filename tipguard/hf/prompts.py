@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from tipguard.errors import TipGuardError
 
 
-def _is_chat(prompt: object) -> bool:
+def is_chat(prompt: object) -> bool:
     return (
         isinstance(prompt, Sequence)
         and len(prompt) > 0
@@ -25,10 +25,10 @@ def as_list(given: object) -> list[Any]:
 def as_prompts(prompts: object, replies: int | None = None) -> list[Any]:
     """One prompt or many, as a list. For a number of `replies`, one serves all, and any may be `None`."""
     given, optional = as_list(prompts), replies is not None
-    if prompts is None or isinstance(prompts, str) or _is_chat(given):
-        given = [given if _is_chat(given) else prompts] * (1 if replies is None else replies)
+    if prompts is None or isinstance(prompts, str) or is_chat(given):
+        given = [given if is_chat(given) else prompts] * (1 if replies is None else replies)
     for index, prompt in enumerate(given):
-        if not (isinstance(prompt, str) or _is_chat(prompt) or (optional and prompt is None)):
+        if not (isinstance(prompt, str) or is_chat(prompt) or (optional and prompt is None)):
             raise TipGuardError(
                 f"Prompt {index} must be a string or a list of chat messages, each with a role and content."
             )
