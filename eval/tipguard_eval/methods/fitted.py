@@ -9,6 +9,7 @@ import numpy as np
 
 from tipguard import TipGuard
 from tipguard.basins import BUILT_IN
+from tipguard.hf.basin import Basin
 from tipguard.hf.loading import Prompt
 from tipguard.hf.texts import exchange
 from tipguard.theory.spins import Floats
@@ -39,15 +40,11 @@ class Recipe:
     def key(self) -> str:
         return cache.digest(self.name, self.good, self.bad)
 
-    def fit(self, subject: Subject) -> Any:
-        from tipguard.hf.basin import Basin
-
+    def fit(self, subject: Subject) -> Basin:
         return Basin.fit(subject.model, subject.tokenizer, name=self.name, good=self.good, bad=self.bad)
 
-    def basin(self, subject: Subject) -> Any:
+    def basin(self, subject: Subject) -> Basin:
         """Always read back from its file, so a resumed run has the same basin as a whole one."""
-        from tipguard.hf.basin import Basin
-
         path = cache.file_for(cache.digest(subject.key, guard.source_hash(), self.key), ".safetensors")
         if not path.exists():
             self.fit(subject).save(path, overwrite=True)
