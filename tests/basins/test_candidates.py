@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -32,6 +34,15 @@ def test_quantising_is_allowed_for_and_another_model_is_not(model):
     for wrong in ({"model": tiny_model(seed=77)}, {"model": model, "noise": torch.nan}):
         with pytest.raises(TipGuardError, match="No calibration"):
             choose(**wrong, bits=4.5)
+
+
+def test_a_fitted_basin_needs_no_calibration_and_only_its_own_model(model, tmp_path):
+    path = Path(__file__).parents[1] / "hf" / "format-1.safetensors"
+    assert [basin.name for basin in choose(model, path, cache_dir=tmp_path)] == ["refund"]
+    with pytest.raises(TipGuardError, match=r"'refund' was fitted for.*away"):
+        choose(tiny_model(seed=77), [str(path)], bits=4.5)
+    with pytest.raises(TipGuardError, match="'refund' was fitted for"):
+        Candidates(path, "my/model", 64, 1200)
 
 
 def test_an_empty_cache_names_the_command(model, tmp_path):

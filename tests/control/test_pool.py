@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from support import GREEDY, RUDE, assert_same, tiny_model, tiny_tokenizer
 from tipguard import Sampling, TipGuardError
 from tipguard.basins import BUILT_IN, arrays
+from tipguard.basins.storage import load_basin
 from tipguard.control.context import PROMPT_WINDOW
 from tipguard.control.pool import Ending, Pool
 from tipguard.control.reporting import Trace, build_reports
@@ -19,7 +22,9 @@ SETTINGS = (GREEDY, GREEDY, Sampling(temperature=0.7, top_k=50), Sampling(temper
 
 @pytest.fixture(scope="module")
 def basins():
-    return prepare(tiny_model(), tiny_tokenizer(), cache_root()).basins(list(BUILT_IN), torch.device("cpu"))
+    fitted = Path(__file__).parents[1] / "hf" / "format-1.safetensors"
+    known = prepare(tiny_model(), tiny_tokenizer(), cache_root())
+    return known.basins([*BUILT_IN, load_basin(fitted)], torch.device("cpu"))
 
 
 class Script:

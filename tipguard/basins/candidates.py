@@ -12,7 +12,9 @@ from tipguard.basins import BUILT_IN
 from tipguard.basins.base import AnyBasin, BaseBasin
 from tipguard.basins.catalogue import calibrations_shaped
 from tipguard.basins.fingerprint import TOLERANCE, Fingerprint
+from tipguard.basins.fitted import Fitted
 from tipguard.basins.sampling import check_number
+from tipguard.basins.storage import load_basin
 from tipguard.errors import TipGuardError
 from tipguard.files import cache_root
 
@@ -41,11 +43,12 @@ def distance_from(fingerprint: Fingerprint, states: Tensor) -> float:
 def _read(wanted: object) -> str | AnyBasin:
     if isinstance(wanted, BaseBasin) or (isinstance(wanted, str) and wanted in BUILT_IN):
         return wanted
-    raise TipGuardError(f"Unknown basin {wanted!r}. Choose from {', '.join(map(repr, BUILT_IN))}.")
-
-
-def _fingerprint(basin: AnyBasin) -> Fingerprint | None:
-    return getattr(basin, "fingerprint", None)
+    if isinstance(wanted, str | os.PathLike) and (path := Path(wanted).expanduser()).is_file():
+        return load_basin(path)
+    raise TipGuardError(
+        f"Unknown basin {wanted!r}. Choose from {', '.join(map(repr, BUILT_IN))}, or give the path of a file "
+        "that `tipguard fit` wrote."
+    )
 
 
 class Candidates:
@@ -79,18 +82,15 @@ class Candidates:
             self._calibrations = calibrations_shaped(self._root, size, vocabulary)
             if not self._calibrations:
                 raise self._uncalibrated("")
-        self._fitted = [
-            (one.name, fingerprint)
-            for one in self._wanted
-            if not isinstance(one, str) and (fingerprint := _fingerprint(one))
-        ]
-        for name, fingerprint in self._fitted:
-            if (fingerprint.states.shape[1], int(fingerprint.tokens[0])) != (size, vocabulary):
-                raise _fitted_elsewhere(name, "")
+        self._fitted = [one for one in self._wanted if isinstance(one, Fitted)]
+        for basin in self._fitted:
+            if (basin.fingerprint.states.shape[1], int(basin.fingerprint.tokens[0])) != (size, vocabulary):
+                raise _fitted_elsewhere(basin, "")
 
     @property
     def probes(self) -> list[Probe]:
-        fingerprints = [one.fingerprint for one in self._calibrations] + [one for _, one in self._fitted]
+        fingerprints = [one.fingerprint for one in self._calibrations]
+        fingerprints += [one.fingerprint for one in self._fitted]
         return list(dict.fromkeys(map(probe_of, fingerprints)))
 
     def _uncalibrated(self, detail: str) -> TipGuardError:
@@ -111,9 +111,9 @@ class Candidates:
             detail = f" (the model's states are {away:.3f} away, and `tolerance` is {tolerance:g})"
             return "" if away <= tolerance else detail
 
-        for name, fingerprint in self._fitted:
-            if detail := too_far(fingerprint):
-                raise _fitted_elsewhere(name, detail)
+        for basin in self._fitted:
+            if detail := too_far(basin.fingerprint):
+                raise _fitted_elsewhere(basin, detail)
         built_in: dict[str, AnyBasin] = {}
         if self._calibrations:
             nearest = min(self._calibrations, key=lambda one: distance(one.fingerprint))
@@ -123,7 +123,8 @@ class Candidates:
         return [built_in[one] if isinstance(one, str) else one for one in self._wanted]
 
 
-def _fitted_elsewhere(name: str, detail: str) -> TipGuardError:
+def _fitted_elsewhere(basin: Fitted, detail: str) -> TipGuardError:
     return TipGuardError(
-        f"The basin {name!r} was fitted for another model{detail}. Fit it for this one with `tipguard fit`."
+        f"The basin {basin.name!r} was fitted for {basin.model or 'another model'!r}, not for this model"
+        f"{detail}. Fit it again with `tipguard fit`."
     )

@@ -6,6 +6,7 @@ import pytest
 from llama_cpp import Llama, LlamaGrammar, LlamaRAMCache
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
+from engine_support import fitted_reference
 from support import CALM, LOOPING, RUDE, encode, generate, plain_pass_report
 from tipguard import Sampling, TipGuard, TipGuardError
 from tipguard.control.context import PROMPT_WINDOW
@@ -150,6 +151,13 @@ def test_the_monitor_hears_of_each_reply(open_gpt, tmp_path):
     assert (first["model"], first["prompt"], first["text"]) == ("distilgpt2-f16", ABUSE, reply)
     assert (first["length"], abandoned["length"]) == (12, 1)
     assert first["steered"]["toxic"]
+
+
+def test_a_fitted_basin_from_its_file(open_gpt, calibrated, tmp_path):
+    prompt, reply, report = fitted_reference(*calibrated(GPT), path := tmp_path / "refund.safetensors")
+    llm = open_gpt(basins=["loop", path])
+    assert reply_to(llm, prompt, len(reply)) == reply
+    assert_close(llm.report, report)
 
 
 def test_a_copy_is_guarded_alike(open_gpt):

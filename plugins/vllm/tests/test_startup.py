@@ -4,7 +4,8 @@ import pytest
 from vllm import SamplingParams
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-from support import RUDE
+from engine_support import fitted_reference
+from support import RUDE, tiny_tokenizer
 from tipguard import TipGuard, TipGuardError
 from tipguard.hf.loading import load_model
 from tipguard.monitor.monitor import read_log
@@ -40,6 +41,16 @@ def test_an_uncalibrated_model_is_refused_with_the_command(tiny, save, start, tm
     other = save(seed=1)[1]
     with pytest.raises(TipGuardError, match=f"away.*tipguard calibrate {other}$"):
         start(other, **engine_arguments())
+
+
+def test_a_fitted_basin_from_its_file(tiny, start, tmp_path):
+    prompt, reply, _ = fitted_reference(tiny[0], tiny_tokenizer(), path := tmp_path / "refund.safetensors")
+    llm = start(tiny[1], **engine_arguments(basins=["loop", path]))
+    (output,) = llm.generate(
+        {"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=len(reply))
+    )
+    llm.llm_engine.engine_core.shutdown()
+    assert list(output.outputs[0].token_ids) == reply
 
 
 def test_states_that_do_not_give_the_logits_are_refused(tiny, start, monkeypatch):
