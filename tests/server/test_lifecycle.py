@@ -17,6 +17,7 @@ from served import HELLO, chat_tokenizer, until
 from support import tiny_model
 from tipguard import TipGuardError
 from tipguard.cli import app
+from tipguard.hf.basin import Basin
 from tipguard.monitor.monitor import read_log
 from tipguard_server import engine
 from tipguard_server.server import Server
@@ -77,10 +78,13 @@ def test_accepted_replies_finish_after_a_stop(serve):
     assert [reply.result().choices[0].finish_reason for reply in replies] == ["length"] * 2
 
 
-def test_the_command_serves_until_sigterm(command, tmp_path, caplog):
+def test_the_command_serves_a_fitted_basin_until_sigterm(command, tmp_path, caplog):
     model, tokenizer, log = tiny_model(), chat_tokenizer(), tmp_path / "events.jsonl"
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
+
+    good, bad = ([f"{words} order {n}." for n in range(12)] for words in ("Let me check", "I will refund"))
+    Basin.fit(model, tokenizer, name="refund", good=good, bad=bad).save(basin := tmp_path / "refund.basin")
 
     def be_a_client():
         url = until(lambda: re.search(r"API is at (\S+)", caplog.text), 120)[1]
@@ -94,9 +98,12 @@ def test_the_command_serves_until_sigterm(command, tmp_path, caplog):
 
     with ThreadPoolExecutor(1) as pool:
         client = pool.submit(be_a_client)
-        result = command(tmp_path, "--port", 0, "--name", "bot", "--mode", "watch", "--log", log)
+        result = command(
+            tmp_path, "--port", 0, "--name", "bot", "--mode", "watch", "--log", log, "--basin", basin
+        )
     *_, last, done = client.result()
     (entry,) = read_log(log)
     assert (result.exit_code, done, entry["length"], entry["model"]) == (0, "data: [DONE]", 60, "bot")
     assert entry["id"] in last and '"mode":"watch"' in last
+    assert '"refund"' in last and len(entry["risk"]["refund"]) == 60
     assert "Hello" not in log.read_text() + caplog.text

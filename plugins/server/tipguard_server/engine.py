@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tipguard.basins import BUILT_IN
+from tipguard.hf.basin import Basin
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.request import FALLBACK
@@ -33,11 +34,7 @@ class Engine:
     def __init__(
         self, load: Callable[[], tuple[Model, Tokenizer]], settings: Settings, monitor: ServerMonitor
     ) -> None:
-        fitted = []
-        if settings.basin_files:
-            from tipguard.hf.basin import Basin
-
-            fitted = [Basin.load(path) for path in settings.basin_files]
+        fitted = [Basin.load(path) for path in settings.basin_files]
         model, tokenizer = load()
         self._settings, self._monitor = settings, monitor
         self._guard = TipGuard(
