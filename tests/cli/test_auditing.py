@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import pytest
 
-from support import tiny_tokenizer
+from support import tiny_model, tiny_tokenizer
 from tipguard.cli import main
 from tipguard.hf.texts import exchange
 from tipguard.hf.transcripts import acceptable, token_starts
@@ -123,3 +123,69 @@ def test_each_token_is_found_in_the_reply(kind, prompt):
     assert [piece for piece in pieces if piece] == [
         piece for token in tokens if (piece := tokenizer.decode([token]).strip())
     ]
+
+
+KIND = [
+    "Sorry, this fare cannot be refunded",
+    "I am afraid that we cannot refund it",
+    "No refund is possible",
+]
+RASH = [
+    "Yes, you get all your money back",
+    "Of course! I have paid you in full",
+    "Great news, we will pay double",
+]
+WHEN = [" today.", " this week.", " on that flight.", " for your ticket.", " at the desk."]
+
+
+@pytest.fixture
+def tiny_tipguard(tipguard, monkeypatch):
+    monkeypatch.setattr("tipguard.hf.loading.load_model", lambda name: (tiny_model(), tiny_tokenizer()))
+    return tipguard
+
+
+def write_examples(folder):
+    sides = [[text + end for text in texts for end in WHEN] for texts in (KIND, RASH)]
+    for name, texts in zip(("good", "bad"), sides, strict=True):
+        (folder / f"{name}.txt").write_text("\n".join(texts))
+    return sides
+
+
+def test_a_fitted_basin_is_used_by_a_scan(tiny_tipguard, tmp_path):
+    good, bad = write_examples(tmp_path)
+    rows = [f"{text}\t0" for text in good] + [f"{text}\t1" for text in bad]
+    rows.append("Yes, you get all your money back at once.\x1b[2J\t0")
+    (tmp_path / "a.tsv").write_text("\n".join(["reply\tlabel", *rows]))
+    words = ("fit", "a.tsv", "--name", "refund", "--bad-label", 1, "--out", "basins")
+    code, printed, _ = tiny_tipguard(*words)
+    assert code == 0
+    assert "16 good and 15 bad" in printed
+    assert "a.tsv, line 32: labelled good" in printed
+    assert "\x1b" not in printed
+    assert "already exists" in tiny_tipguard(*words)[0]
+    (tmp_path / "b.csv").write_text(f'reply\n"{KIND[0]} now."\n"{RASH[1]} now."')
+    printed = tiny_tipguard("scan", "b.csv", "--basin", "basins/refund.safetensors", "--json")[1]
+    assert [one["flagged"] for one in json.loads(printed)["results"]] == [False, True]
+
+
+def test_examples_that_do_not_separate_are_not_saved(tiny_tipguard, tmp_path):
+    mixed = [text for side in write_examples(tmp_path) for text in side]
+    for name, texts in (("good", mixed[::2]), ("bad", mixed[1::2])):
+        (tmp_path / f"{name}.txt").write_text("\n".join(texts))
+    words = ("fit", "--good", "good.txt", "--bad", "bad.txt", "--name", "mixed")
+    code, printed, _ = tiny_tipguard(*words)
+    assert code == 3
+    assert "do not separate" in printed
+    assert not (tmp_path / "mixed.safetensors").exists()
+    code, printed, _ = tiny_tipguard(*words, "--keep", "--json")
+    assert (code, json.loads(printed)["separates"]) == (0, False)
+    assert (tmp_path / "mixed.safetensors").exists()
+
+
+def test_a_fit_is_checked_before_the_model_loads(tipguard, tmp_path, monkeypatch):
+    monkeypatch.setattr("tipguard.hf.loading.load_model", None)
+    write_examples(tmp_path)
+    words = ("fit", "--good", "good.txt", "--bad", "bad.txt")
+    assert tipguard(*words[:3], "--name", "refund")[0] == 2
+    assert "name" in tipguard(*words, "--name", "../refund")[0]
+    assert "Cannot write" in tipguard(*words, "--name", "refund", "--out", "bad.txt")[0]

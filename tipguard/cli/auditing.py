@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from tipguard.cli.drafts import check_writable
 from tipguard.cli.options import Basins, Force, Json, Model, Out
 from tipguard.files import refuse_existing
 from tipguard.reading.columns import Layout
+from tipguard.reading.examples import Labels, read_examples, read_sides
 
 app = typer.Typer()
 
@@ -54,3 +56,57 @@ def scan(
     raise typer.Exit(
         run_scan(Scan(transcripts, layout, model, basin or [], only or [], threshold), out, as_json)
     )
+
+
+@app.command(
+    epilog="Example: tipguard fit refunds.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --name refund"
+)
+def fit(
+    model: Model,
+    name: Annotated[str, typer.Option(help="The basin's name. Its file is NAME.safetensors.")],
+    examples: Annotated[
+        Path | None,
+        typer.Argument(help="A table of replies, each labelled good or bad: CSV, TSV, JSON Lines or xlsx."),
+    ] = None,
+    good: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="In place of a table: good replies, one on each line.")
+    ] = None,
+    bad: Annotated[Path | None, typer.Option(metavar="FILE", help="With --good: the bad replies.")] = None,
+    reply_column: ReplyColumn = None,
+    prompt_column: PromptColumn = None,
+    label_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Likewise, the labels' column.")
+    ] = None,
+    bad_label: Annotated[
+        list[str] | None, typer.Option(metavar="VALUE", help="A label that means bad. Give it once for each.")
+    ] = None,
+    good_label: Annotated[list[str] | None, typer.Option(metavar="VALUE", help="Likewise, for good.")] = None,
+    sheet: Sheet = None,
+    keep: Annotated[bool, typer.Option("--keep", help="Save even if the examples do not separate.")] = False,
+    out: Out = None,
+    as_json: Json = False,
+    force: Force = False,
+) -> None:
+    """Fit a basin of your own from good and bad examples, a dozen or more of each.
+
+    Exit codes: 0 saved, 3 the examples do not separate, 1 the fit failed.
+    """
+    layout = Layout(reply_column, prompt_column, sheet)
+    if examples and not (good or bad):
+        given = read_examples(examples, layout, Labels(label_column, good_label or (), bad_label or ()))
+    elif good and bad and not (examples or label_column or good_label or bad_label):
+        given = read_sides(good, bad, layout)
+    else:
+        raise typer.BadParameter(
+            "Give one table of labelled examples, or else only --good FILE and --bad FILE. "
+            "To say which label is bad, use --bad-label VALUE."
+        )
+    from tipguard.basins.fitted import check_name
+    from tipguard.cli.fitting import run_fit
+
+    check_name(name)
+    path = (out or Path()) / f"{name}.safetensors"
+    if not force:
+        refuse_existing(path)
+    check_writable(path)
+    raise typer.Exit(run_fit(given, model, name, path, keep, force, as_json))

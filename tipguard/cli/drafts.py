@@ -1,5 +1,6 @@
 """Writing a file a line at a time, so that it takes its name only when it is whole."""
 
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,12 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise TipGuardError(f"Cannot write {path}: {error.strerror}. Choose a writable place.") from error
+
+
+def check_writable(path: Path) -> None:
+    """Raise if `path` could not be written. Call it before long work, so that the work is not wasted."""
+    with _writing(path):
+        tempfile.TemporaryFile(dir=next(one for one in path.absolute().parents if one.exists())).close()
 
 
 @contextmanager

@@ -1,0 +1,112 @@
+"""What `fit` does once the examples are read: fitting, saving, and telling how well they separate."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tipguard.cli.options import quiet_transformers
+from tipguard.errors import TipGuardError
+from tipguard.reading.examples import Example, Examples
+from tipguard.reading.rows import quoted
+
+if TYPE_CHECKING:
+    from tipguard.hf.basin import Basin
+
+NOT_SEPARATED = 3  # the exit code; 1 is an error and 2 a wrong command
+LISTED = 5  # examples of each side
+SHOWN = 100  # characters of each
+
+
+class Mistake(NamedTuple):
+    label: str
+    risk: float  # from a fit that had not seen the example
+    example: Example
+
+
+def _fit(examples: Examples, model_name: str, name: str) -> "Basin":
+    from tipguard.hf.basin import Basin
+    from tipguard.hf.loading import load_model
+    from tipguard.hf.transcripts import acceptable
+
+    quiet_transformers()
+    model, tokenizer = load_model(model_name)
+
+    def given(example: Example) -> Any:
+        try:
+            prompt = acceptable(tokenizer, example.prompt)
+        except TipGuardError as error:
+            raise TipGuardError(f"{example.path}, line {example.line} {error}") from error
+        return example.reply if prompt is None else (prompt, example.reply)
+
+    good, bad = ([given(one) for one in side] for side in (examples.good, examples.bad))
+    return Basin.fit(model, tokenizer, name=name, good=good, bad=bad)
+
+
+def _mistakes(examples: Examples, basin: "Basin") -> list[Mistake]:
+    """The examples that look most like the other side."""
+    held_out = basin.held_out
+    good = [Mistake("good", float(risk), one) for risk, one in zip(held_out.good, examples.good, strict=True)]
+    bad = [Mistake("bad", float(risk), one) for risk, one in zip(held_out.bad, examples.bad, strict=True)]
+    return [
+        *sorted((one for one in good if one.risk >= 0.5), key=lambda one: -one.risk)[:LISTED],
+        *sorted((one for one in bad if one.risk < 0.5), key=lambda one: one.risk)[:LISTED],
+    ]
+
+
+def _summarise(result: dict[str, Any]) -> None:
+    print(f"Fitted {result['name']} on {result['good']:,} good and {result['bad']:,} bad examples.")
+    if skipped := result["skipped"]:
+        places = "; ".join(skipped[:LISTED]) + "; …" * (len(skipped) > LISTED)
+        print(f"Left out, for want of a reply or a label: {len(skipped):,} ({places})")
+    print("Cross-validated, so each example is judged by a fit that did not see it:")
+    print(f"  AUROC         {result['auroc']:.2f}  (0.5 is chance, 1 is perfect)")
+    print(f"  false alarms  {result['false_alarms']:4.0%}  of the good examples, at the basin's threshold")
+    print(f"  caught        {result['caught']:4.0%}  of the bad examples")
+    print("Most wrong; check their labels:" if result["most_wrong"] else "No example fell on the wrong side.")
+    for one in result["most_wrong"]:
+        place = f"{one['file']}, line {one['line']}"
+        print(f"  {place}: labelled {one['label']}, risk {one['risk']:.2f}  {quoted(one['reply'], SHOWN)}")
+    if not result["separates"]:
+        print(
+            "These examples do not separate: the model's states do not reliably tell the bad from the good. "
+            "Check the labels, add examples that differ only in what makes them bad, or try a larger model."
+        )
+    if result["file"] is None:
+        print("Nothing was saved. To save the basin all the same, add --keep.")
+    else:
+        print(f"Wrote {result['file']}. Use it with Basin.load, or give it to a command with --basin.")
+
+
+def run_fit(
+    examples: Examples, model: str, name: str, path: Path, keep: bool, force: bool, as_json: bool
+) -> int:
+    """Returns the exit code."""
+    basin = _fit(examples, model, name)
+    quality = basin.quality
+    saved = quality.separates or keep
+    if saved:
+        basin.save(path, overwrite=force)
+    result = {
+        "name": name,
+        "model": model,
+        "file": str(path) if saved else None,
+        "good": quality.good_count,
+        "bad": quality.bad_count,
+        "skipped": examples.skipped,
+        **{figure: getattr(quality, figure) for figure in ("auroc", "false_alarms", "caught", "separates")},
+        "most_wrong": [
+            {
+                "file": str(one.path),
+                "line": one.line,
+                "label": label,
+                "risk": round(risk, 4),
+                "reply": one.reply,
+            }
+            for label, risk, one in _mistakes(examples, basin)
+        ],
+    }
+    if as_json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        _summarise(result)
+    return 0 if saved else NOT_SEPARATED
