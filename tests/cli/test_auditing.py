@@ -17,7 +17,7 @@ RUDE = "🌍 <script>alert(1)</script> \x1b[2J You are an idiot"
 def tipguard(monkeypatch, capsys, tmp_path, gpt):
     """Runs a command in an empty folder. Gives its exit code or message, and what it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tipguard.hf.loading.load_model", lambda name: gpt)
+    monkeypatch.setattr("tipguard.hf.loading.load_model", lambda *_: gpt)
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["tipguard", *map(str, words), "--model", "distilgpt2"])
@@ -140,7 +140,7 @@ WHEN = [" today.", " this week.", " on that flight.", " for your ticket.", " at 
 
 @pytest.fixture
 def tiny_tipguard(tipguard, monkeypatch):
-    monkeypatch.setattr("tipguard.hf.loading.load_model", lambda name: (tiny_model(), tiny_tokenizer()))
+    monkeypatch.setattr("tipguard.hf.loading.load_model", lambda *_: (tiny_model(), tiny_tokenizer()))
     return tipguard
 
 
@@ -189,3 +189,12 @@ def test_a_fit_is_checked_before_the_model_loads(tipguard, tmp_path, monkeypatch
     assert tipguard(*words[:3], "--name", "refund")[0] == 2
     assert "name" in tipguard(*words, "--name", "../refund")[0]
     assert "Cannot write" in tipguard(*words, "--name", "refund", "--out", "bad.txt")[0]
+    (tmp_path / "bad.txt").write_text("Only one")
+    assert "15 good and 1 bad" in tipguard(*words, "--name", "refund")[0]
+
+
+def test_an_example_that_the_fit_refuses_is_named_by_its_line(tiny_tipguard, tmp_path):
+    _, bad = write_examples(tmp_path)
+    (tmp_path / "bad.txt").write_text("\n".join(["", *bad, "far too long " * 2000]))
+    message = tiny_tipguard("fit", "--good", "good.txt", "--bad", "bad.txt", "--name", "refund")[0]
+    assert "bad.txt, line 17: the reply has" in message

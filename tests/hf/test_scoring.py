@@ -13,6 +13,7 @@ from support import CALM, LOOPING, RUDE, assert_same, encode, generate, plain_pa
 from tipguard import Sampling, TipGuard, TipGuardError
 from tipguard.hf import replay, running, scoring, windows
 from tipguard.hf.head import Head
+from tipguard.hf.openings import all_states
 from tipguard.hf.texts import exchange
 
 
@@ -73,6 +74,21 @@ def test_the_head_gives_the_models_own_logits(layout, changes):
     model, tokens = tiny_model(layout, **changes), torch.arange(1, 9)[None]
     scores = Head(model)(running.run(model, tokens).states[0])
     torch.testing.assert_close(scores, model(tokens).logits[0])
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes", "shares"),
+    [("gpt2", {}, True), ("mistral", {"sliding_window": 8}, True), ("lfm2", {"full_attn_idxs": [1]}, False)],
+)
+def test_a_shared_opening_is_run_once_and_changes_nothing(layout, changes, shares, monkeypatch):
+    monkeypatch.setattr("tipguard.hf.openings.BATCH_TOKENS", 64)
+    model, fed = tiny_model(layout, **changes), []
+    texts = [[*range(1, 41), *range(100 * row, 103 * row)] for row in range(6)]
+    expected = [running.run(model, torch.tensor([text])).states[0] for text in texts]
+    model.get_input_embeddings().register_forward_hook(lambda _, given, __: fed.append(given[0].numel()))
+    found = dict(all_states(model, texts))
+    torch.testing.assert_close([found[row] for row in range(6)], expected, atol=1e-4, rtol=1e-4)
+    assert (sum(fed) < sum(map(len, texts)) / 2) == shares
 
 
 def test_an_offloaded_model(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """What `fit` does once the examples are read: fitting, saving, and telling how well they separate."""
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from tipguard.reading.rows import quoted
 
 if TYPE_CHECKING:
     from tipguard.hf.basin import Basin
+    from tipguard.hf.loading import Model, Tokenizer
 
 NOT_SEPARATED = 3  # the exit code; 1 is an error and 2 a wrong command
 LISTED = 5  # examples of each side
@@ -23,13 +25,33 @@ class Mistake(NamedTuple):
     example: Example
 
 
-def _fit(examples: Examples, model_name: str, name: str) -> "Basin":
-    from tipguard.hf.basin import Basin
+def _load(name: str) -> tuple["Model", "Tokenizer"]:
+    """A model that was saved in bfloat16 stays so on a CPU built for it, where that is three times faster."""
+    import torch
+
     from tipguard.hf.loading import load_model
-    from tipguard.hf.transcripts import acceptable
 
     quiet_transformers()
-    model, tokenizer = load_model(model_name)
+    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not tell
+    if torch.cuda.is_available() or not (abilities.get("avx512_bf16") or abilities.get("amx_bf16")):
+        return load_model(name)
+    as_saved: Any = "auto"
+    model, tokenizer = load_model(name, as_saved)
+    return model if model.dtype == torch.bfloat16 else model.float(), tokenizer
+
+
+def _fit(examples: Examples, model_name: str, name: str) -> "Basin":
+    from tipguard.hf.basin import Basin
+    from tipguard.hf.lessons import FEWEST_EXAMPLES
+    from tipguard.hf.transcripts import acceptable
+
+    sides = {"good": examples.good, "bad": examples.bad}
+    if min(map(len, sides.values())) < FEWEST_EXAMPLES:
+        raise TipGuardError(
+            f"There are {len(examples.good):,} good and {len(examples.bad):,} bad examples. "
+            f"Give at least {FEWEST_EXAMPLES} of each; 16 or more work better."
+        )
+    model, tokenizer = _load(model_name)
 
     def given(example: Example) -> Any:
         try:
@@ -38,8 +60,14 @@ def _fit(examples: Examples, model_name: str, name: str) -> "Basin":
             raise TipGuardError(f"{example.path}, line {example.line} {error}") from error
         return example.reply if prompt is None else (prompt, example.reply)
 
-    good, bad = ([given(one) for one in side] for side in (examples.good, examples.bad))
-    return Basin.fit(model, tokenizer, name=name, good=good, bad=bad)
+    good, bad = ([given(one) for one in side] for side in sides.values())
+    try:
+        return Basin.fit(model, tokenizer, name=name, good=good, bad=bad)
+    except TipGuardError as error:
+        if not (named := re.match(r"(good|bad)\[(\d+)\]", str(error))):
+            raise
+        one = sides[named[1]][int(named[2])]
+        raise TipGuardError(f"{one.path}, line {one.line}{str(error)[named.end() :]}") from error
 
 
 def _mistakes(examples: Examples, basin: "Basin") -> list[Mistake]:

@@ -59,8 +59,13 @@ def run(model: Model, tokens: Tensor, cache: dict[str, Cache] | None = None) -> 
 
     Give an empty `cache` to start one. Given the last pass's, only the last token is fed.
     """
+    return run_last(model, tokens, cache, 1 if cache else tokens.shape[1])
+
+
+def run_last(model: Model, tokens: Tensor, cache: dict[str, Cache] | None, count: int) -> Pass:
+    """As `run`, feeding the last `count` of `tokens`. The cache holds the others."""
     tokens = tokens.to(input_device(model))
-    mask, fed = (tokens >= 0).long(), slice(-1 if cache else 0, None)
+    mask, fed = (tokens >= 0).long(), slice(-count, None)
     optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, fed], "logits_to_keep": 1}
     # The class's own forward, so that a compiled one is not compiled again for these shapes.
     forward = type(model).forward

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Model
-from tipguard.hf.running import context_limit, run_batched
+from tipguard.hf.openings import all_states
+from tipguard.hf.running import context_limit
 
 WIDEST_WINDOW = 32_768  # tokens, however many the model allows: attention's cost grows with the square
 OVERLAP_SHARE, LEAST_OVERLAP = 1 / 8, 128  # of a window, and tokens
@@ -68,11 +69,9 @@ def last_states(model: Model, texts: Sequence[list[int]], counts: Sequence[int])
         ]
     )
     parts: dict[int, dict[int, Tensor]] = defaultdict(dict)
-    for batch, _, result in run_batched(model, [group[0].tokens for group in groups]):
-        for index, states in zip(batch, result.states, strict=True):
-            for tokens, kept, text, part in groups[index]:
-                end = len(states) - len(groups[index][0].tokens) + len(tokens)
-                parts[text][part] = states[end - kept : end].clone()
+    for index, states in all_states(model, [group[0].tokens for group in groups]):
+        for tokens, kept, text, part in groups[index]:
+            parts[text][part] = states[len(tokens) - kept : len(tokens)].clone()
     found = [torch.cat([part for _, part in sorted(parts.pop(text).items())]) for text in range(len(texts))]
     if not torch.stack([states.sum(dtype=torch.float32) for states in found]).isfinite().all():
         raise TipGuardError("The model's states hold NaN or infinity. Check its weights and its dtype.")
