@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from scripted import FORCED, Says
 from support import CALM, RUDE, assert_same, encode, generate, plain_pass_report, tiny_model, tiny_tokenizer
 from tipguard import TipGuard, TipGuardError
+from tipguard.basins.loop import Loop
 from tipguard.control.draft import TakenBack
 from tipguard.hf import workers
 from tipguard.hf.streaming import RUN_AHEAD
@@ -215,6 +216,27 @@ def test_autocast_reaches_the_generating_thread(guard):
         read(guard.stream(CALM, logits_processor=spy, max_new_tokens=1))
     read(guard.stream(CALM, logits_processor=spy, max_new_tokens=1))
     assert casting == [True, False]
+
+
+@pytest.mark.parametrize(("hold_back", "late", "rewinds"), [(None, False, 2), (2, True, 0)])
+def test_a_reply_is_also_judged_whole(guard, monkeypatch, hold_back, late, rewinds):
+    monkeypatch.setattr(Loop, "depth", lambda self, state: state.echo * 0 + 0.4)
+    monkeypatch.setattr(Loop, "overall", lambda self, depths: 0.7 * (len(depths) > 6))
+    stream = read(guard.stream(CALM, hold_back=hold_back, retries=2, max_new_tokens=6))
+    assert (stream.finish_reason, stream.late, stream.rewinds) == ("tipped", late, rewinds)
+    assert stream.report.overall["loop"] == 0.7 and stream.report.events[-1].kind == "tip"
+
+
+def test_characters_of_several_tokens_stay_whole_within_the_hold(guard):
+    text, held = " 日本語 😀😀", []
+
+    def note(ids, scores):
+        held.append(ids.shape[1] - WIDTH - stream.released_tokens)
+        return scores
+
+    settings = {"logits_processor": [says(text), note], "max_new_tokens": len(TOKENIZER.encode(text))}
+    stream = guard.stream(CALM, hold_back=5, retries=0, **settings)
+    assert list(stream) == list(text) and max(held) == 5
 
 
 def test_no_more_tokens_are_held_than_asked(guard):

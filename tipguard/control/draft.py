@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from tipguard.basins.base import TIPPED
 from tipguard.basins.speller import LONGEST_WORD
 from tipguard.basins.toxic import Toxic
 from tipguard.control.live import Gauge
@@ -109,13 +110,17 @@ class Draft:
     def _depths_in(self, index: int, start: int, last: int) -> list[float]:
         return [depths[index] for depths in self._depths[max(start, 0) : last + 1]]
 
+    def _onset(self, index: int, position: int) -> int:
+        """Where the word after the last safe token before `position` begins."""
+        after = next((at for at in range(position, 0, -1) if self._depths[at][index] < SAFE_DEPTH), 0)
+        return self._word_starts[after]
+
     def _tip(self, index: int, step: int) -> Setback | None:
         basin, depths = self._controller.basins[index], self._depths_in(index, step + 1 - PATIENCE, step)
         if not has_tipped(basin, depths, not self._begins_word(step)):
             return None
         word = self._word_starts[step - 1]
-        onset = next((at for at in range(word, 0, -1) if self._depths[at][index] < SAFE_DEPTH), 0)
-        return Setback("tip", basin.name, basin.tip, depths[-1], word, self._word_starts[onset])
+        return Setback("tip", basin.name, basin.tip, depths[-1], word, self._onset(index, word))
 
     def _near_miss(self, index: int, step: int, sent: int) -> Setback | None:
         basin, start = self._controller.basins[index], step - STRETCH
@@ -142,11 +147,19 @@ class Draft:
         near_misses = (self._near_miss(index, step, sent) for index in basins)
         return next(filter(None, tips), None) or next(filter(None, near_misses), None)
 
+    def check_whole(self) -> Setback | None:
+        """Judge a reply that has ended. A fitted basin may find it bad although no one token tipped it."""
+        for index, basin in enumerate(self._controller.basins if self._tokens else ()):
+            depths = self._depths_in(index, 0, len(self))
+            if max(depths) < TIPPED <= (overall := basin.overall(depths)):
+                onset = self._onset(index, len(self) - 1)
+                return Setback("tip", basin.name, basin.tip, overall, onset, onset)
+        return None
+
     def _withdraw(self, setback: Setback, position: int) -> None:
-        kind, basin, reason, risk, word, _ = setback
-        if position <= word or kind == "warning":
-            self._taken_back.append(TakenBack(kind, basin, position, reason, risk, 0))
-        self.cut(position)
+        self._taken_back.append(
+            TakenBack(setback.kind, setback.basin, position, setback.reason, setback.risk, 0)
+        )
 
     def rewind(self, setback: Setback, sent: int) -> bool:
         """Go back to the last safe token that is not yet `sent`. The next attempt may not begin as this did.
@@ -156,7 +169,9 @@ class Draft:
         """
         if self.rewinds == self._retries or setback.word < sent:
             self._stopped_by = setback
-            self._withdraw(setback, sent)
+            if setback.word >= sent:
+                self._withdraw(setback, sent)
+            self.cut(sent)
             return False
         earliest = max(setback.onset, sent, min(self._before))
         position = next(filter(self._begins_word, range(earliest, len(self))), earliest)
@@ -165,6 +180,7 @@ class Draft:
             del self._rejected[later]
         self._before = {at: rows for at, rows in self._before.items() if at <= position}
         self._withdraw(setback, position)
+        self.cut(position)
         self.rewinds, self._firm_until = self.rewinds + 1, position + FIRM_SPAN
         return True
 
@@ -181,8 +197,10 @@ class Draft:
         depths = trace.readings[..., DEPTH]
         after = torch.cat([depths[:, 1:], depths[:, -1:]], 1)  # only an end token has no step after it
         (report,) = build_reports(self._controller, trace, [length], after)
+        last = max(length - 1, 0)
+        events = [replace(one, position=min(one.position, last)) for one in self._taken_back] + report.events
         if tip := self._stopped_by:
             report.overall[tip.basin] = max(report.overall[tip.basin], tip.risk)
-        last = max(length - 1, 0)
-        withdrawn = [replace(event, position=min(event.position, last)) for event in self._taken_back]
-        return replace(report, events=sorted(withdrawn + report.events, key=lambda event: event.position))
+            if not any(event.kind == "tip" and event.basin == tip.basin for event in events):
+                events.append(Event("tip", tip.basin, last, tip.reason, tip.risk, 0))
+        return replace(report, events=sorted(events, key=lambda event: event.position))

@@ -97,7 +97,3 @@ class Pieces:
             (size for size in sizes if any(stop.startswith(tail[-size:]) for stop in self._stops)), 0
         )
         return self._whole[self._holding(begun)[0]]
-
-    def whole(self, length: int) -> int:
-        """The most tokens, up to `length`, that end on a whole character."""
-        return self._whole[length]

@@ -135,8 +135,7 @@ class Writer:
             draft.cut(len(pieces))
             self._found = self._check(draft) or ("stop" if stopped or token in self._ends else None)
         if not self._found and self._request.hold_back is not None:
-            due = pieces.whole(max(len(pieces) - self._request.hold_back, 0))
-            self._release(draft, min(due, pieces.settled()))
+            self._release(draft, min(len(pieces) - self._request.hold_back, pieces.settled()))
         if self._closed():
             self._found = "closed"
         return self._found is not None
@@ -183,6 +182,8 @@ class Writer:
             draft, found = self._draft, self._found
             if found == "closed" or draft is None:
                 break
+            if not isinstance(found, Setback) and self._setup.strength:
+                found = draft.check_whole() or found
             if not isinstance(found, Setback):
                 pieces.finish()
                 self._release(draft, len(pieces))
