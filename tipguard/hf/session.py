@@ -5,11 +5,11 @@ from time import perf_counter
 from torch import Tensor
 
 from tipguard.basins.sampling import Sampling
+from tipguard.hf.account import Account
 from tipguard.hf.cache import Known
 from tipguard.hf.call import Call
 from tipguard.hf.caller import Caller, Method
 from tipguard.hf.feed import Feed
-from tipguard.hf.ledger import Ledger
 from tipguard.hf.loading import Model
 from tipguard.hf.setup import Setup
 
@@ -35,10 +35,10 @@ class Session:
         self.call = Call(controller, caller.method, ids, rows, caller.layout())
         self._parents: Tensor | None = None  # of the coming step's rows, where they may change places
         self._begun = False
-        self._ledger = None
+        self._account = None
         if setup.monitor is not None:
-            self._ledger = Ledger(setup.monitor, self.call, model.name_or_path, known.tokenizer, prompt)
-            self._ledger.follow(caller, self)
+            self._account = Account(setup.monitor, self.call, model.name_or_path, known.tokenizer, prompt)
+            self._account.follow(caller, self)
 
     def is_run_by(self, caller: Caller) -> bool:
         """Whether `caller` is the loop of `generate` that makes this call."""
@@ -60,7 +60,7 @@ class Session:
         scores = self.call.step(ids, state, self._parents, scores, caller.live, new_pass)
         self._begun = True
         events = [] if self._setup.on_event is None else self.call.new_events()
-        if self._ledger is not None:
-            self._ledger.seconds += perf_counter() - since
+        if self._account is not None:
+            self._account.seconds += perf_counter() - since
         self._setup.announce(events)
         return scores

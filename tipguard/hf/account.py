@@ -24,7 +24,7 @@ def _token_texts(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     return pieces.texts
 
 
-class Ledger:
+class Account:
     """One call's account.
 
     transformers announces no end, so the account is closed when an object dies that the call alone holds.
