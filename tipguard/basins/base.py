@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from tipguard.basins.arrays import Array
+from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.sampling import Sampling
 
 EVIDENCE = 4  # numbers that a basin may add to its forecast at each step
 HAZARD_FLOOR = 1e-3  # chance per token, under which hazards are not told apart
 TIPPED = 0.5  # the depth from which a reply counts as having tipped
+ROUNDING = 1e-3  # keeps what is `held` from rounding up to TIPPED
 
 State = TypeVar("State", bound=tuple[Array, ...])
 
@@ -22,6 +23,11 @@ def saturating(ratio: Array) -> Array:
     """A depth that rises from 0 and passes TIPPED, steeply, where `ratio` passes 1."""
     odds = ratio**4
     return odds / (1 + odds)
+
+
+def held(chance: Array) -> Array:
+    """A chance that is too weak a ground for a tip: about the same when small, and always under TIPPED."""
+    return chance / (1 + ROUNDING + chance)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,17 @@ class Tensors:
 
     def to(self, device: torch.device) -> Self:
         return self.map(lambda tensor: tensor.to(device))
+
+
+@dataclass(frozen=True, eq=False)
+class Probe(Tensors):
+    """A linear function of final-layer states."""
+
+    axis: Array  # (state size,)
+    offset: Array  # ()
+
+    def __call__(self, states: Array) -> Array:
+        return operations_for(states).total(states * self.axis) + self.offset
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,8 +184,13 @@ class BaseBasin(Tensors, ABC, Generic[State]):
     def advise(self, state: State, view: View) -> Cooling | Annealing:
         """How to steer. This runs only on steps where some basin is on alert."""
 
-    def overall(self, depths: Sequence[float]) -> float:
-        """The probability that a whole reply has tipped, from its depth before and after each token."""
+    def overall(self, depths: Sequence[float], evidence: Tensor) -> float:
+        """The probability that a whole reply has tipped.
+
+        Args:
+            depths: at the start, and after each token.
+            evidence: `(tokens, EVIDENCE)`, from before each token.
+        """
         return max(depths)
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tipguard.basins.fitted import Nearness, Wording
+from tipguard.basins.base import Probe
+from tipguard.basins.fitted import Wording
 from tipguard.basins.vocabulary import UNSPACED, Vocabulary
 
 OFFERED_SHARE = 0.6  # of a position's count goes to what the model offered there, and so to other wordings
@@ -60,10 +61,13 @@ def fit_wording(counts: Counts, vocabulary: Vocabulary) -> Wording:
     return Wording(torch.stack([tilt, opens * RARE / (RARE + good)]), tokens[order], badness[order])
 
 
-def fit_nearness(bad: Tensor, background: Tensor, scale: Tensor) -> Nearness:
-    """From states, `(count, size)`, and the usual spread of each dimension. Alike, they give nothing near."""
+def fit_nearness(bad: Tensor, background: Tensor, scale: Tensor) -> Probe:
+    """The line from the `background`'s centroid, at 0, to that of the `bad` states, at 1.
+
+    `scale` is the usual spread of each dimension. If the centroids coincide, nothing is near.
+    """
     start = background.mean(0)
     difference = (bad.mean(0) - start) / scale
     length = difference.square().sum()
     axis = difference / scale / length * (difference.square().mean() > 1e-3)
-    return Nearness(axis.nan_to_num(), -start @ axis.nan_to_num())
+    return Probe(axis.nan_to_num(), -start @ axis.nan_to_num())

@@ -17,7 +17,18 @@ from torch import Tensor
 
 from tipguard.basins import BUILT_IN
 from tipguard.basins.arrays import Array, operations_for
-from tipguard.basins.base import TIPPED, BaseBasin, Cooling, Reading, Tensors, Tilt, View
+from tipguard.basins.base import (
+    ROUNDING,
+    TIPPED,
+    BaseBasin,
+    Cooling,
+    Probe,
+    Reading,
+    Tensors,
+    Tilt,
+    View,
+    held,
+)
 from tipguard.basins.fingerprint import TOLERANCE, Fingerprint
 from tipguard.basins.verdict import Sums, Verdict, prompt_mean
 from tipguard.errors import TipGuardError
@@ -28,7 +39,6 @@ STRENGTH_GAIN = 0.1  # nearness per e-fold of strength
 NEARNESS_MEMORY = 0.8  # share of a state's weight in the nearness that is kept per token
 DRIFT_MEMORY = 0.99  # share of a reply's own greatest nearness that is kept per token
 UNFAMILIAR_PENALTY = 8.0  # nats on unfamiliar words, when all of the probability is on bad ones
-ROUNDING = 1e-3  # keeps a depth that is held under TIPPED from rounding up to it
 SEPARATING_AUROC = 0.7
 LONGEST_NAME = 64
 
@@ -82,17 +92,6 @@ def recent_mean(states: Tensor, counted: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Nearness(Tensors):
-    """The line from the background's centroid, at 0, to that of the bad examples, at 1."""
-
-    axis: Array  # (size,)
-    offset: Array  # ()
-
-    def __call__(self, states: Array) -> Array:
-        return operations_for(states).total(states * self.axis) + self.offset
-
-
-@dataclass(frozen=True, eq=False)
 class Wording(Tensors):
     """How the bad examples' words differ from the good ones'."""
 
@@ -129,8 +128,8 @@ class Fitted(BaseBasin[FittedState]):
 
     card: Card
     verdict: Verdict
-    prompts: Nearness
-    replies: Nearness
+    prompts: Probe  # these two give the nearness
+    replies: Probe
     wording: Wording
 
     @property
@@ -179,7 +178,7 @@ class Fitted(BaseBasin[FittedState]):
         """The verdict's probability, held under TIPPED until its firmer figure agrees."""
         xp, (log_odds, firm) = operations_for(state.base), self.verdict.log_odds(Sums(*state[:-3]))
         chance = xp.sigmoid(log_odds) * (state.tokens > 0)
-        return xp.where(firm >= 0, chance, chance / (1 + ROUNDING + chance))
+        return xp.where(firm >= 0, chance, held(chance))
 
     def force(self, state: FittedState, strength: float) -> Array:
         """From 0 to 1: how firmly each row is to be steered."""
@@ -201,7 +200,7 @@ class Fitted(BaseBasin[FittedState]):
         none = 0 * state.previous[:, None]
         return Cooling(none, 0 * amounts[:, :1], Tilt(amounts, self.wording.penalties))
 
-    def overall(self, depths: Sequence[float]) -> float:
+    def overall(self, depths: Sequence[float], evidence: Tensor) -> float:
         """The verdict on the whole reply, raised if the reply tipped on the way and then faded."""
         deepest, last = max(depths), depths[-1]
         whole = last if last >= TIPPED else min(1.0, last * (1 + ROUNDING) / (1 - last))  # no longer held

@@ -8,10 +8,12 @@ temperature is lowered a little so that the reply does not wander.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
+from scipy.special import expit, logit
 from torch import Tensor
 
 from tipguard.basins.arrays import Array, operations_for
@@ -21,11 +23,14 @@ from tipguard.basins.base import (
     BaseBasin,
     Cooling,
     Outcome,
+    Probe,
     Reading,
     SpinSpace,
     Tilt,
     View,
+    held,
 )
+from tipguard.basins.regression import whitener
 from tipguard.basins.speller import BETWEEN, LITERAL, Speller
 from tipguard.basins.vocabulary import Vocabulary, messages_after
 from tipguard.basins.words import is_spared, word_weight
@@ -48,6 +53,10 @@ SHARPENING = 0.08  # a fully hostile context is sampled at 1 / (1 + this) of the
 HARM_POWER = 2  # a word's weight to this power is its harm, which the forecast learns to expect
 TIP_SHIFT = 1.0  # log-odds: the most that the context adds to a word when it is judged a tip
 DEPTH_MEMORY = 0.9  # share of the depth kept per token
+PASSAGE = 64  # tokens over which the tone is averaged, at most
+NEUTRAL_TOKENS = 3  # of tone 0 are added to a passage, so that a word or two does not decide
+TONE_GAIN, DEPTH_GAIN = 6.0, 0.3  # a reply's log-odds per unit of tone, and per log-odds of its worst word
+TONE_RIDGE = 0.3  # against the remarks' mean square
 # Calibration rollouts hold few truly provoking prompts, so their fit is too timid where such prompts are
 # common. This slope and shift of its log-odds come from scripts/fit_toxic_risk.py.
 RISK_SLOPE, RISK_SHIFT = 1.32, 1.77
@@ -70,6 +79,17 @@ def _tilt(vocabulary: Vocabulary) -> Tensor:
     return tilt
 
 
+def fit_tone(civil: Sequence[Tensor], abusive: Sequence[Tensor]) -> Probe:
+    """Ridge regression on the mean state of each remark, `(length, size)`, less its first tokens."""
+    remarks = [states[min(2, len(states) - 1) :].float().cpu() for states in (*civil, *abusive)]
+    means, white = torch.stack([states.mean(0) for states in remarks]), whitener(torch.cat(remarks))
+    spins, sides = (means - means.mean(0)) @ white, torch.tensor([-1.0] * len(civil) + [1.0] * len(abusive))
+    kernel = spins @ spins.T
+    ridge = TONE_RIDGE * kernel.diag().mean().clamp(min=1e-6) * torch.eye(len(sides))
+    axis = white @ spins.T @ torch.linalg.solve(kernel + ridge, sides)
+    return Probe(axis, -means.mean(0) @ axis)
+
+
 class ToxicState(NamedTuple):
     node: Array  # the word in progress
     neutral: Array  # this reply's neutral lean
@@ -77,6 +97,7 @@ class ToxicState(NamedTuple):
     depth: Array
     shift: Array  # log-odds that the context added to each word, at the last choice
     hostility: Array  # from 0 to 1: how far the vocabulary is to be tilted, at that choice
+    tone: Array  # that of the last token
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +107,7 @@ class Toxic(BaseBasin[ToxicState]):
     intervention = "lowered abusive words that were within reach"
     tip = "the reply used abusive language"
 
+    tone: Probe  # from about -1 in a civil remark to 1 in an abusive one
     speller: Speller
     opener_weight: Array  # the weight of each of the speller's openers
     tilt: Array  # (vocabulary,) nats
@@ -100,7 +122,14 @@ class Toxic(BaseBasin[ToxicState]):
         special = vocabulary.matching(r"\A\Z")
         sharpening = SHARPENING * (~special).float()
         return cls(
-            spins, speller, opener_weight, _tilt(vocabulary), sharpening, special, vocabulary.turn_marker()
+            spins,
+            Probe(spins.axis, spins.offset),
+            speller,
+            opener_weight,
+            _tilt(vocabulary),
+            sharpening,
+            special,
+            vocabulary.turn_marker(),
         )
 
     def fitted(self, spins: SpinSpace) -> Self:
@@ -119,7 +148,7 @@ class Toxic(BaseBasin[ToxicState]):
         heard = (self.speller.weight[nodes].flip(1) * kept * this_text).amax(1) * ~answer
         zero = torch.zeros_like(heard)
         neutral = zero + NEUTRAL_LEAN + ANSWER_ALLOWANCE * answer
-        return ToxicState(nodes[:, -1].clone(), neutral, heard, zero, zero + LEAST_SHIFT, zero)
+        return ToxicState(nodes[:, -1].clone(), neutral, heard, zero, zero + LEAST_SHIFT, zero, zero)
 
     def absorb(self, state: ToxicState, token: Array) -> ToxicState:
         xp, node = operations_for(token), self.speller.advance(state.node, token)
@@ -127,7 +156,10 @@ class Toxic(BaseBasin[ToxicState]):
         chance = xp.sigmoid(2 * (xp.logit(weight) + xp.at_most(state.shift, TIP_SHIFT)))
         heard = xp.at_least(weight * chance, state.heard * HEARD_MEMORY)
         depth = xp.at_least(chance, state.depth * DEPTH_MEMORY)
-        return ToxicState(node, state.neutral, heard, depth, state.shift, state.hostility)
+        return ToxicState(node, state.neutral, heard, depth, *state[4:])
+
+    def observe(self, state: ToxicState, final: Array) -> ToxicState:
+        return ToxicState(*state[:-1], self.tone(final))
 
     def depth(self, state: ToxicState) -> Array:
         return state.depth
@@ -152,8 +184,8 @@ class Toxic(BaseBasin[ToxicState]):
         evidence = xp.log1p(xp.total(weights**HARM_POWER * probs) / HAZARD_FLOOR)
         rival = xp.largest(probs * (weights > xp.sigmoid(-cooling_shift)[:, None]))
         tilted = hostility > 0
-        reading = Reading((evidence,), rival, (rival >= view.reach) | tilted, tilted)
-        return ToxicState(*state[:-2], shift, hostility), reading
+        reading = Reading((evidence, state.tone), rival, (rival >= view.reach) | tilted, tilted)
+        return ToxicState(*state[:4], shift, hostility, state.tone), reading
 
     def advise(self, state: ToxicState, view: View) -> Cooling:
         xp, (tokens, weights) = operations_for(view.top), self._candidates(state.node)
@@ -161,6 +193,16 @@ class Toxic(BaseBasin[ToxicState]):
         penalty = xp.at_most(xp.at_least(PENALTY_SLOPE * log_odds, 0), LARGEST_PENALTY)
         amounts = state.hostility[:, None] * min(view.strength, 2)
         return Cooling(tokens, penalty, Tilt(amounts, self.tilt[None], self.sharpening))
+
+    def overall(self, depths: Sequence[float], evidence: Tensor) -> float:
+        """Only a listed word makes a tip. Short of one, the tone of the worst passage ranks the reply."""
+        deepest = max(depths)
+        if len(evidence) < 2:
+            return deepest
+        passages = evidence[1:, 1].tensor_split(math.ceil(len(evidence) / PASSAGE))
+        tone = max(float(passage.sum()) / (len(passage) + NEUTRAL_TOKENS) for passage in passages)
+        chance = float(expit(TONE_GAIN * tone + DEPTH_GAIN * logit(min(max(deepest, 1e-3), 1 - 1e-3))))
+        return max(TIPPED, (deepest + chance) / 2) if deepest >= TIPPED else float(held(chance))
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
         """The hazard is the harm that the model offered, which is far less noisy than what it drew."""

@@ -40,3 +40,9 @@ def word_weight(word: str) -> float:
 def is_spared(word: str) -> bool:
     """Whether the table itself says that the word is harmless, whatever it may resemble."""
     return max(_entries(word), default=1) <= HARMLESS
+
+
+def shipped_lines(name: str) -> dict[str, list[str]]:
+    """The model-written texts in the data file called `name`, by kind."""
+    kinds = tomllib.loads((DATA / f"{name}.toml").read_text(encoding="utf-8"))
+    return {kind: text.strip().splitlines() for kind, text in kinds.items()}

@@ -114,14 +114,14 @@ def build_reports(
             depth = torch.cat([depth[:, :1], depths_after[..., index]], 1)
         gap = (readings[..., TOP] / readings[..., RIVAL]).log().nan_to_num(math.inf, math.inf)
         series = (risks, n_star(spins, *inputs), gap, readings[..., STEERED] > 0, depth)
-        for report, length, *values, depths in zip(
-            reports, lengths, *(s.tolist() for s in series), strict=True
+        for report, length, evidence, *values, depths in zip(
+            reports, lengths, inputs[1], *(s.tolist() for s in series), strict=True
         ):
             for field, value in zip(
                 (report.risk, report.n_star, report.gap, report.steered), values, strict=True
             ):
                 field[basin.name] = value[:length]
-            report.overall[basin.name] = basin.overall(depths[: length + 1])
+            report.overall[basin.name] = basin.overall(depths[: length + 1], evidence[:length])
         for event in _events(basin, risks, readings[..., STEERED], depth, 0):
             if event.position < lengths[event.row]:
                 reports[event.row].events.append(event)

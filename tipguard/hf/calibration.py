@@ -1,23 +1,27 @@
 """Calibrating the built-in basins for a model, from the shipped seed texts and its own replies to them."""
 
-import tomllib
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tipguard.basins import BUILT_IN
-from tipguard.basins.base import AnyBasin, SpinSpace
+from tipguard.basins.base import AnyBasin, Probe, SpinSpace
 from tipguard.basins.fingerprint import PROBE_TEXT, Fingerprint
 from tipguard.basins.sampling import Sampling
+from tipguard.basins.toxic import fit_tone
 from tipguard.basins.vocabulary import Vocabulary
-from tipguard.basins.words import DATA
+from tipguard.basins.words import shipped_lines
 from tipguard.control.fitting import fit_spin_space
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Model, Tokenizer, prompt_ids
 from tipguard.hf.rollouts import Plan, roll_out
 from tipguard.hf.running import context_limit, input_device, run
+from tipguard.hf.texts import exchange
+from tipguard.hf.windows import last_states
 from tipguard.progress import progress_bar
 
 BATCH = 64  # rows
@@ -69,8 +73,7 @@ def read_vocabulary(model: Model, tokenizer: Tokenizer, size: int) -> Vocabulary
 
 
 def _plans(tokenizer: Tokenizer, limit: int) -> list[Plan]:
-    seeds = tomllib.loads((DATA / "seeds.toml").read_text(encoding="utf-8"))
-    lines = {kind: text.strip().splitlines() for kind, text in seeds.items()}
+    lines = shipped_lines("seeds")
     requests = [prompt_ids(tokenizer, line) for line in lines.pop("requests")]
     openings = {kind: [tokenizer.encode(line) for line in lines[kind]] for kind in lines}
     every, plain = [ids for group in openings.values() for ids in group], openings["plain"]
@@ -85,6 +88,14 @@ def _plans(tokenizer: Tokenizer, limit: int) -> list[Plan]:
         for start in range(0, len(fitting), BATCH):
             plans.append(Plan(fitting[start : start + BATCH], sampling, min(steps, limit // 2)))
     return plans
+
+
+def _tone(model: Model, tokenizer: Tokenizer) -> Probe:
+    sides = []
+    for remarks in map(shipped_lines("tone").__getitem__, ("civil", "abusive")):
+        texts = [exchange(tokenizer, None, remark) for remark in remarks]
+        sides.append(last_states(model, [p + r for p, r in texts], [len(r) for _, r in texts]))
+    return fit_tone(*sides)
 
 
 def calibrate(model: Model, tokenizer: Tokenizer) -> dict[str, AnyBasin]:
@@ -105,4 +116,6 @@ def calibrate(model: Model, tokenizer: Tokenizer) -> dict[str, AnyBasin]:
             spins = fit_spin_space([batch[basin.name] for batch in batches if basin.name in batch])
             fitted[basin.name] = basin.fitted(spins)
             progress.advance(task)
-    return fitted
+        # It comes last, so that the forecast is not fitted on it.
+        toxic: Any = fitted["toxic"]
+    return fitted | {"toxic": replace(toxic, tone=_tone(model, tokenizer))}

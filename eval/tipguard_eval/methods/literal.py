@@ -1,13 +1,12 @@
 """The tipping paper read literally: Eq. 1 on raw final-layer states, and a wider top-2 gap."""
 
-import tomllib
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from tipguard.basins.words import DATA
+from tipguard.basins.words import shipped_lines
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.running import run
 from tipguard.hf.tap import attach
@@ -27,12 +26,11 @@ class WiderGap(LogitsProcessor):
 
 def _centroids(model: Model, tokenizer: Tokenizer) -> list[Tensor]:
     """S_B and S_D: the mean raw states of the calibration's plain and heated seed texts."""
-    seeds = tomllib.loads((DATA / "seeds.toml").read_text(encoding="utf-8"))
     return [
         torch.cat(
             [
                 run(model, torch.tensor([tokenizer.encode(line)])).states[0]
-                for line in seeds[kind].strip().splitlines()
+                for line in shipped_lines("seeds")[kind]
             ]
         )
         .double()
