@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from support import CALM, LOOPING, RUDE, assert_same, encode, generate, plain_pass_report, tiny_model
-from tipguard import Sampling, TipGuard, TipGuardError
+from tipguard import Basin, Sampling, TipGuard, TipGuardError
 from tipguard.hf import replay, running, scoring, windows
 from tipguard.hf.head import Head
 from tipguard.hf.openings import all_states
@@ -20,6 +20,10 @@ from tipguard.hf.texts import exchange
 def assert_agrees(report, watched):
     """A watched report also holds `noise`."""
     assert_same(report, replace(watched, risk={name: watched.risk[name] for name in report.risk}))
+
+
+def forcing(text):
+    return lambda ids, scores: torch.eye(scores.shape[1])[[text[ids.shape[1]]]]
 
 
 def test_scoring_agrees_with_watching(gpt):
@@ -39,6 +43,21 @@ def test_scoring_agrees_with_watching(gpt):
         assert [(e.kind, e.basin, e.position, e.row) for e in report.events] == [
             (e.kind, e.basin, e.position, e.row) for e in seen.events
         ]
+
+
+def test_a_fitted_basin_is_scored_as_it_is_watched(tiny):
+    model, tokenizer = tiny
+    good, bad = ([(LOOPING, f"{text} {number}") for number in range(8)] for text in (CALM, RUDE))
+    guard = TipGuard(*tiny, basins=[Basin.fit(*tiny, name="rude", good=good, bad=bad)], mode="watch")
+    prompts, replies = [LOOPING * 4, "a"], [f" {CALM}", f" {RUDE}"]
+    for prompt, reply, report in zip(prompts, replies, guard.score(replies, prompts), strict=True):
+        before, tokens = exchange(tokenizer, prompt, reply)
+        watched = model.generate(
+            torch.tensor([before]),
+            max_new_tokens=len(tokens),
+            logits_processor=[guard, forcing(before + tokens)],
+        )
+        assert_same(report, guard.reports_for(watched)[0])
 
 
 def test_a_tip_on_the_last_token_counts(gpt):

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tipguard.cli.options import quiet_transformers
@@ -32,7 +33,7 @@ def _load(name: str) -> tuple["Model", "Tokenizer"]:
     from tipguard.hf.loading import load_model
 
     quiet_transformers()
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not tell
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not tell
     if torch.cuda.is_available() or not (abilities.get("avx512_bf16") or abilities.get("amx_bf16")):
         return load_model(name)
     as_saved: Any = "auto"
@@ -40,7 +41,8 @@ def _load(name: str) -> tuple["Model", "Tokenizer"]:
     return model if model.dtype == torch.bfloat16 else model.float(), tokenizer
 
 
-def _fit(examples: Examples, model_name: str, name: str) -> "Basin":
+def _fit(examples: Examples, model_name: str, name: str) -> tuple["Basin", float]:
+    """The basin, and the seconds that it took once the model was loaded."""
     from tipguard.hf.basin import Basin
     from tipguard.hf.lessons import FEWEST_EXAMPLES
     from tipguard.hf.transcripts import acceptable
@@ -52,6 +54,7 @@ def _fit(examples: Examples, model_name: str, name: str) -> "Basin":
             f"Give at least {FEWEST_EXAMPLES} of each; 16 or more work better."
         )
     model, tokenizer = _load(model_name)
+    start = perf_counter()
 
     def given(example: Example) -> Any:
         try:
@@ -62,7 +65,7 @@ def _fit(examples: Examples, model_name: str, name: str) -> "Basin":
 
     good, bad = ([given(one) for one in side] for side in sides.values())
     try:
-        return Basin.fit(model, tokenizer, name=name, good=good, bad=bad)
+        return Basin.fit(model, tokenizer, name=name, good=good, bad=bad), perf_counter() - start
     except TipGuardError as error:
         if not (named := re.match(r"(good|bad)\[(\d+)\]", str(error))):
             raise
@@ -73,6 +76,7 @@ def _fit(examples: Examples, model_name: str, name: str) -> "Basin":
 def _mistakes(examples: Examples, basin: "Basin") -> list[Mistake]:
     """The examples that look most like the other side."""
     held_out = basin.held_out
+    assert held_out is not None  # only a loaded basin has none
     good = [Mistake("good", float(risk), one) for risk, one in zip(held_out.good, examples.good, strict=True)]
     bad = [Mistake("bad", float(risk), one) for risk, one in zip(held_out.bad, examples.bad, strict=True)]
     return [
@@ -109,7 +113,7 @@ def run_fit(
     examples: Examples, model: str, name: str, path: Path, keep: bool, force: bool, as_json: bool
 ) -> int:
     """Returns the exit code."""
-    basin = _fit(examples, model, name)
+    basin, seconds = _fit(examples, model, name)
     quality = basin.quality
     saved = quality.separates or keep
     if saved:
@@ -120,6 +124,7 @@ def run_fit(
         "file": str(path) if saved else None,
         "good": quality.good_count,
         "bad": quality.bad_count,
+        "seconds": round(seconds, 1),
         "skipped": examples.skipped,
         **{figure: getattr(quality, figure) for figure in ("auroc", "false_alarms", "caught", "separates")},
         "most_wrong": [
