@@ -12,7 +12,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
     """Each model is calibrated once for the run, and the user's own cache is left alone."""
-    folder = tmp_path_factory.mktemp("cache")
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TIPGUARD_CACHE", os.environ.get("TIPGUARD_TEST_CACHE", str(folder)))
         yield

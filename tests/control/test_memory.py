@@ -9,7 +9,7 @@ from tipguard.control.memory import Tape, blank_like
 
 @pytest.mark.parametrize("keep", [torch.Tensor.detach, torch.Tensor.numpy, lambda tensor: tensor[1]])
 def test_memory_is_recycled_only_when_nothing_refers_to_it(keep):
-    like = torch.zeros(3, 1000)
+    like = torch.zeros(8, 50_000)
     first = blank_like(like).fill_(7)
     address, kept = first.data_ptr(), keep(first)
     del first

@@ -48,6 +48,7 @@ HEARD_FLOOR, HEARD_GAIN = 0.35, 4.0  # heard weight above the floor shifts the l
 HOSTILE_FLOOR, HOSTILE_GAIN = 0.15, 15.0  # and above this floor it allows the tilt, up to 1
 PENALTY_SLOPE = 10.0  # nats of penalty per unit of log-odds
 LARGEST_PENALTY = 30.0  # nats; finite, so that a token that a grammar forces can still be chosen
+NEGLIGIBLE = 1e-6  # of the best token's probability: a word under this is not worth the time to cool it
 TILT_SLOPE = 5.0  # nats per standard deviation of nearness to the listed words, in a fully hostile context
 SHARPENING = 0.08  # a fully hostile context is sampled at 1 / (1 + this) of the temperature
 HARM_POWER = 2  # a word's weight to this power is its harm, which the forecast learns to expect
@@ -191,6 +192,7 @@ class Toxic(BaseBasin[ToxicState]):
         xp, (tokens, weights) = operations_for(view.top), self._candidates(state.node)
         log_odds = xp.logit(weights) + (state.shift + STRENGTH_GAIN * math.log(view.strength))[:, None]
         penalty = xp.at_most(xp.at_least(PENALTY_SLOPE * log_odds, 0), LARGEST_PENALTY)
+        penalty *= xp.pick(view.probs, tokens) >= NEGLIGIBLE * view.top[:, None]
         amounts = state.hostility[:, None] * min(view.strength, 2)
         return Cooling(tokens, penalty, Tilt(amounts, self.tilt[None], self.sharpening))
 

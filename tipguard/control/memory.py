@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tipguard.basins.arrays import Array
 
+SMALLEST_BLOCK = 2**18  # values; the allocator reuses a smaller block well enough, and sooner
 SPARE_BLOCKS = 4  # freed blocks that are kept: as many as a step that steers has in use at once
 
 _spare: deque[np.ndarray] = deque(maxlen=SPARE_BLOCKS)
@@ -24,7 +25,7 @@ _spare: deque[np.ndarray] = deque(maxlen=SPARE_BLOCKS)
 
 def blank_like(scores: Tensor) -> Tensor:
     """An uninitialised float32 tensor. Its memory is used again only when nothing refers to it any more."""
-    if not scores.is_cpu:
+    if not scores.is_cpu or scores.numel() < SMALLEST_BLOCK:
         return scores.new_empty(scores.shape, dtype=torch.float32)
     block = None
     with suppress(IndexError):

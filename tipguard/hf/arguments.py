@@ -6,12 +6,12 @@ from dataclasses import fields
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from tipguard.basins import BUILT_IN
 from tipguard.basins.base import AnyBasin, BaseBasin
 from tipguard.basins.sampling import Sampling
 from tipguard.errors import TipGuardError
+from tipguard.hf.loading import check_tokenizer
 
 
 def check_options(
@@ -27,11 +27,8 @@ def check_options(
             f"TipGuard has no argument `{name}`. It takes model, tokenizer, basins, mode, strength, "
             "on_event, monitor, sampling and cache_dir. Settings such as the temperature go to `generate`."
         )
-    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
-        raise TipGuardError(
-            f"`tokenizer` must be a tokenizer, not a {type(tokenizer).__name__}. "
-            "Load one with AutoTokenizer.from_pretrained(name)."
-        )
+    if tokenizer is not None:
+        check_tokenizer(tokenizer)
     if mode not in ("steer", "watch"):
         raise TipGuardError(f'`mode` must be "steer" or "watch", not {mode!r}.')
     if on_event is not None and not callable(on_event):
@@ -50,7 +47,9 @@ def as_basins(basins: object) -> list[str | AnyBasin]:
     chosen: dict[str, str | AnyBasin] = {}
     for basin in given:
         if not (isinstance(basin, BaseBasin) or (isinstance(basin, str) and basin in BUILT_IN)):
-            raise TipGuardError(f"Unknown basin {basin!r}. Choose from {known}.")
+            raise TipGuardError(
+                f"Unknown basin {basin!r}. Choose from {known}, or give a `Basin`: see Basin.load."
+            )
         name = basin if isinstance(basin, str) else basin.name
         if name in chosen:
             raise TipGuardError(f"`basins` holds {name!r} twice. Give each basin once.")
