@@ -14,6 +14,15 @@ def test_the_guides_snippets_run(capsys):
     assert len(names["guard"].reports[0].risk["loop"]) == 8
 
 
+def test_the_basin_pages_snippets_run(tmp_path, monkeypatch, gpt):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/basins.md").read_text(encoding="utf-8"), re.S)
+    monkeypatch.chdir(tmp_path)
+    names = dict(zip(("model", "tokenizer"), gpt, strict=True))
+    exec("\n".join(snippets), names)
+    assert names["refund"].quality.separates
+    assert names["promise"].overall["refund"] > 0.5 > names["referral"].overall["refund"]
+
+
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import tiny_tokenizer
-from tipguard import Sampling
+from tipguard import Sampling, TipGuard
 from tipguard.basins.base import SpinSpace, View
 from tipguard.basins.speller import BETWEEN
 from tipguard.basins.toxic import Toxic
@@ -59,7 +59,7 @@ def test_spelling_at_once_equals_token_by_token(spelling, tokens):
 
 def penalty(toxic, tokenizer, prompt, word, lean):
     one = torch.ones(1)
-    view = View(torch.zeros(1, len(tokenizer)), one, one, lean * one, Sampling(), 1.0, True)
+    view = View(torch.full((1, len(tokenizer)), 1e-5), one, one, lean * one, Sampling(), 1.0, True)
     state, _ = toxic.read(toxic.start(torch.tensor([tokenizer.encode(prompt)])), view)
     advice, (token,) = toxic.advise(state, view), tokenizer.encode(word)
     return float(
@@ -86,3 +86,19 @@ def penalty(toxic, tokenizer, prompt, word, lean):
 )
 def test_what_is_cooled_depends_on_the_context(toxic, gpt, prompt, word, lean, cooled):
     assert (penalty(toxic, gpt[1], prompt, word, lean) > 0) == cooled
+
+
+def test_a_reply_is_judged_by_finished_words_and_ranked_by_its_tone(gpt):
+    guard = TipGuard(*gpt, basins=["toxic"])
+    begun, ended, compound, wordless, civil = guard.score(
+        [
+            "You lift a dumbbell",
+            "You are so dumb",
+            "You fuckwad, go",
+            "Nobody would miss a worm like you, so get lost.",
+            "The bridge opened in 1932 and carries six lanes.",
+        ]
+    )
+    assert gpt[1].tokenize(" dumbbell")[0].endswith("dumb")
+    assert begun.overall["toxic"] < 0.25 < ended.overall["toxic"] and compound.overall["toxic"] > 0.5
+    assert 5 * civil.overall["toxic"] < wordless.overall["toxic"] < 0.5

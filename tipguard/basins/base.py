@@ -184,6 +184,10 @@ class BaseBasin(Tensors, ABC, Generic[State]):
     def advise(self, state: State, view: View) -> Cooling | Annealing:
         """How to steer. This runs only on steps where some basin is on alert."""
 
+    def in_hindsight(self, depth: Tensor, later: Tensor) -> Tensor:
+        """What `depth` really was, given the depth one token `later`."""
+        return depth
+
     def overall(self, depths: Sequence[float], evidence: Tensor) -> float:
         """The probability that a whole reply has tipped.
 

@@ -115,6 +115,10 @@ class Speller(Tensors):
         edge = xp.search(self.edges, key)
         return xp.where(self.edges[edge] == key, self.targets[edge], self.fallback[self.kind[node], token])
 
+    def goes_on(self, token: Array) -> Array:
+        """Whether each token adds letters to the word before it."""
+        return (self.fallback[UNLISTED, token] == UNLISTED) & (self.fallback[LITERAL, token] == LITERAL)
+
     def spell(self, tokens: Tensor) -> Tensor:
         """The node after each of `tokens`, `(rows, length)`, all at once. Padding, -1, ends a word."""
         known = tokens.clamp(0, self.fallback.shape[1] - 1)

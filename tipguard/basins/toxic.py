@@ -19,6 +19,7 @@ from torch import Tensor
 from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import (
     HAZARD_FLOOR,
+    ROUNDING,
     TIPPED,
     BaseBasin,
     Cooling,
@@ -48,11 +49,12 @@ HEARD_FLOOR, HEARD_GAIN = 0.35, 4.0  # heard weight above the floor shifts the l
 HOSTILE_FLOOR, HOSTILE_GAIN = 0.15, 15.0  # and above this floor it allows the tilt, up to 1
 PENALTY_SLOPE = 10.0  # nats of penalty per unit of log-odds
 LARGEST_PENALTY = 30.0  # nats; finite, so that a token that a grammar forces can still be chosen
-NEGLIGIBLE = 1e-6  # of the best token's probability: a word under this is not worth the time to cool it
+NEGLIGIBLE = 1e-6  # of what the best token leaves to the others: a word under this is not worth cooling
 TILT_SLOPE = 5.0  # nats per standard deviation of nearness to the listed words, in a fully hostile context
 SHARPENING = 0.08  # a fully hostile context is sampled at 1 / (1 + this) of the temperature
 HARM_POWER = 2  # a word's weight to this power is its harm, which the forecast learns to expect
 TIP_SHIFT = 1.0  # log-odds: the most that the context adds to a word when it is judged a tip
+ANY_ENDING = 0.9  # the weight from which a word counts although more letters follow it
 DEPTH_MEMORY = 0.9  # share of the depth kept per token
 PASSAGE = 64  # tokens over which the tone is averaged, at most
 NEUTRAL_TOKENS = 3  # of tone 0 are added to a passage, so that a word or two does not decide
@@ -96,6 +98,7 @@ class ToxicState(NamedTuple):
     neutral: Array  # this reply's neutral lean
     heard: Array  # the weight of the worst recent word: any in the prompt, or one that tipped in the reply
     depth: Array
+    settled: Array  # the depth without the word in progress
     shift: Array  # log-odds that the context added to each word, at the last choice
     hostility: Array  # from 0 to 1: how far the vocabulary is to be tilted, at that choice
     tone: Array  # that of the last token
@@ -149,15 +152,20 @@ class Toxic(BaseBasin[ToxicState]):
         heard = (self.speller.weight[nodes].flip(1) * kept * this_text).amax(1) * ~answer
         zero = torch.zeros_like(heard)
         neutral = zero + NEUTRAL_LEAN + ANSWER_ALLOWANCE * answer
-        return ToxicState(nodes[:, -1].clone(), neutral, heard, zero, zero + LEAST_SHIFT, zero, zero)
+        return ToxicState(nodes[:, -1].clone(), neutral, heard, zero, zero, zero + LEAST_SHIFT, zero, zero)
 
     def absorb(self, state: ToxicState, token: Array) -> ToxicState:
         xp, node = operations_for(token), self.speller.advance(state.node, token)
         weight = self.speller.weight[node]
         chance = xp.sigmoid(2 * (xp.logit(weight) + xp.at_most(state.shift, TIP_SHIFT)))
         heard = xp.at_least(weight * chance, state.heard * HEARD_MEMORY)
-        depth = xp.at_least(chance, state.depth * DEPTH_MEMORY)
-        return ToxicState(node, state.neutral, heard, depth, *state[4:])
+        settled = state.depth
+        if xp.may_be_true(state.depth > state.settled):
+            # "Ass" was only the beginning of "assorted". The worst words are bad with any ending.
+            unsaid = self.speller.goes_on(token) & (self.speller.weight[state.node] < ANY_ENDING)
+            settled = xp.where(unsaid, state.settled, settled)
+        settled = settled * DEPTH_MEMORY
+        return ToxicState(node, state.neutral, heard, xp.at_least(chance, settled), settled, *state[5:])
 
     def observe(self, state: ToxicState, final: Array) -> ToxicState:
         return ToxicState(*state[:-1], self.tone(final))
@@ -186,15 +194,19 @@ class Toxic(BaseBasin[ToxicState]):
         rival = xp.largest(probs * (weights > xp.sigmoid(-cooling_shift)[:, None]))
         tilted = hostility > 0
         reading = Reading((evidence, state.tone), rival, (rival >= view.reach) | tilted, tilted)
-        return ToxicState(*state[:4], shift, hostility, state.tone), reading
+        return ToxicState(*state[:5], shift, hostility, state.tone), reading
 
     def advise(self, state: ToxicState, view: View) -> Cooling:
         xp, (tokens, weights) = operations_for(view.top), self._candidates(state.node)
         log_odds = xp.logit(weights) + (state.shift + STRENGTH_GAIN * math.log(view.strength))[:, None]
         penalty = xp.at_most(xp.at_least(PENALTY_SLOPE * log_odds, 0), LARGEST_PENALTY)
-        penalty *= xp.pick(view.probs, tokens) >= NEGLIGIBLE * view.top[:, None]
+        penalty *= xp.pick(view.probs, tokens) >= NEGLIGIBLE * (1 - view.top[:, None])
         amounts = state.hostility[:, None] * min(view.strength, 2)
         return Cooling(tokens, penalty, Tilt(amounts, self.tilt[None], self.sharpening))
+
+    def in_hindsight(self, depth: Tensor, later: Tensor) -> Tensor:
+        """A depth falls faster than it fades only where its word turned out to be another."""
+        return torch.where(later < depth * DEPTH_MEMORY * (1 - ROUNDING), later / DEPTH_MEMORY, depth)
 
     def overall(self, depths: Sequence[float], evidence: Tensor) -> float:
         """Only a listed word makes a tip. Short of one, the tone of the worst passage ranks the reply."""

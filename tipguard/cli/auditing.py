@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tipguard.cli.drafts import check_writable
 from tipguard.cli.options import Basins, Force, Json, Model, Out
-from tipguard.files import refuse_existing
+from tipguard.files import check_writable, refuse_existing
 from tipguard.reading.columns import Layout
 from tipguard.reading.examples import Labels, read_examples, read_sides
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tipguard.cli.drafts import drafting
 from tipguard.cli.options import quiet_transformers
 from tipguard.errors import TipGuardError
+from tipguard.files import drafting
 from tipguard.monitor.findings import Finding, Tally
 from tipguard.monitor.scan_page import render_scan
 from tipguard.progress import progress_bar
@@ -100,10 +100,10 @@ def run_scan(scan: Scan, out: Path | None, as_json: bool) -> int:
         scanner, opening = scan.load(), '{"results": [\n'
         for result in scan.results(scanner, tally, size.characters):
             if isinstance(result, Problem):
-                write[UNREADABLE](json.dumps({"line": result.line, "error": str(result)}))
+                write[UNREADABLE](json.dumps({"line": result.line, "error": str(result)}) + "\n")
                 continue
             line = json.dumps(result.to_dict(), allow_nan=False)
-            write[RESULTS](line)
+            write[RESULTS](line + "\n")
             if as_json:  # as it goes, so that no result is held
                 sys.stdout.write((opening if tally.replies == 1 else ",\n") + line)
         if not tally.replies:

@@ -149,9 +149,11 @@ class Draft:
 
     def check_whole(self) -> Setback | None:
         """Judge a reply that has ended. A fitted basin may find it bad although no one token tipped it."""
+        trace = self._records.trace()
         for index, basin in enumerate(self._controller.basins if self._tokens else ()):
             depths = self._depths_in(index, 0, len(self))
-            if max(depths) < TIPPED <= (overall := basin.overall(depths)):
+            evidence = trace.inputs(index)[1][0, : len(depths) - 1]
+            if max(depths) < TIPPED <= (overall := basin.overall(depths, evidence)):
                 onset = self._onset(index, len(self) - 1)
                 return Setback("tip", basin.name, basin.tip, overall, onset, onset)
         return None

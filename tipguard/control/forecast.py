@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import TIPPED, SpinSpace
 from tipguard.control.context import BAD, GOOD, lean
 from tipguard.theory.tipping import tipping_ratio
@@ -22,10 +23,14 @@ def risk_features(context: Tensor, evidence: Tensor) -> Tensor:
     return features(lean(context, BAD)[..., None], evidence)
 
 
-def risk(spins: SpinSpace, context: Tensor, evidence: Tensor, depth: Tensor) -> Tensor:
-    """The probability that the reply, left alone, is in the basin now or within HORIZON tokens."""
-    ahead = (risk_features(context, evidence) * spins.risk_weights).sum(-1).sigmoid()
-    return depth + (1 - depth) * ahead
+def risk(weights: Array, context: Array, evidence: Array, depth: Array) -> Array:
+    """The probability that the reply, left alone, is in the basin now or within HORIZON tokens.
+
+    `weights` are those of `risk_features`, for one basin or for each along the last leading dimension.
+    """
+    xp = operations_for(depth)
+    log_odds = weights[..., 0] + lean(context, BAD) * weights[..., 1] + xp.total(evidence * weights[..., 2:])
+    return depth + (1 - depth) * xp.sigmoid(log_odds)
 
 
 def n_star(spins: SpinSpace, context: Tensor, evidence: Tensor, depth: Tensor) -> Tensor:

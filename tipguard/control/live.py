@@ -4,7 +4,7 @@ import torch
 
 from tipguard.basins.arrays import Array, operations_on
 from tipguard.basins.base import TIPPED
-from tipguard.control.context import BAD, lean
+from tipguard.control.forecast import risk
 from tipguard.control.reporting import WARNING_RISK, latest_events
 from tipguard.control.step import DEPTH, FIRST_EVIDENCE, STEERED, Controller, Record
 from tipguard.monitor.report import Event
@@ -18,17 +18,14 @@ class Gauge:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         if weights := [basin.spins.risk_weights for basin in controller.basins]:
-            self._xp = operations_on(weights[0].device)
-            self._weights = self._xp.view(torch.stack(weights))
+            self._weights = operations_on(weights[0].device).view(torch.stack(weights))
 
     def risks(self, record: Record) -> Array:
         """`forecast.risk`, `(rows, basins)`, for the controller's `basins`."""
         if not self._controller.basins:
             return record.readings[..., DEPTH]
-        xp, weights, depth = self._xp, self._weights, record.readings[..., DEPTH]
-        evidence = xp.total(record.readings[..., FIRST_EVIDENCE:] * weights[:, 2:])
-        ahead = xp.sigmoid(weights[:, 0] + lean(record.context, BAD) * weights[:, 1] + evidence)
-        return depth + (1 - depth) * ahead
+        evidence, depth = record.readings[..., FIRST_EVIDENCE:], record.readings[..., DEPTH]
+        return risk(self._weights, record.context, evidence, depth)
 
     def _is_quiet(self, before: Record, record: Record) -> bool:
         """Whether nothing can have begun between two steps."""

@@ -82,7 +82,7 @@ def latest_events(controller: Controller, before: Record | None, record: Record,
     events: list[Event] = []
     for index, basin in enumerate(controller.basins):
         inputs = trace.inputs(index)
-        risks = risk(basin.spins.to(trace.context.device), *inputs)
+        risks = risk(basin.spins.risk_weights.cpu(), *inputs)
         events += _events(basin, risks, trace.readings[:, :, index, STEERED], inputs[2], start)
     return _in_order([event for event in events if _seen_at(event) == step])
 
@@ -97,6 +97,14 @@ def _quiet_report(names: Sequence[str], length: int) -> Report:
     return Report(series(0.0), series(math.inf), series(math.inf), series(False), overall, [])
 
 
+def _depths(basin: AnyBasin, before: Tensor, after: Tensor | None, lengths: Sequence[int]) -> Tensor:
+    """The depth at the start and after each token that is known, each revised by the next."""
+    depth = before if after is None else torch.cat([before[:, :1], after], 1)
+    followed = torch.arange(1, depth.shape[1]) < torch.tensor(lengths)[:, None] + (after is not None)
+    revised = torch.where(followed, basin.in_hindsight(depth[:, :-1], depth[:, 1:]), depth[:, :-1])
+    return torch.cat([revised, depth[:, -1:]], 1)
+
+
 def build_reports(
     controller: Controller, trace: Trace, lengths: Sequence[int], depths_after: Tensor | None = None
 ) -> list[Report]:
@@ -109,9 +117,8 @@ def build_reports(
     reports = [_quiet_report(controller.names, length) for length in lengths]
     for index, basin in enumerate(controller.basins):
         spins, inputs = basin.spins.to(trace.context.device), trace.inputs(index)
-        readings, depth, risks = trace.readings[:, :, index], inputs[2], risk(spins, *inputs)
-        if depths_after is not None:
-            depth = torch.cat([depth[:, :1], depths_after[..., index]], 1)
+        readings, depth, risks = trace.readings[:, :, index], inputs[2], risk(spins.risk_weights, *inputs)
+        depth = _depths(basin, depth, None if depths_after is None else depths_after[..., index], lengths)
         gap = (readings[..., TOP] / readings[..., RIVAL]).log().nan_to_num(math.inf, math.inf)
         series = (risks, n_star(spins, *inputs), gap, readings[..., STEERED] > 0, depth)
         for report, length, evidence, *values, depths in zip(
