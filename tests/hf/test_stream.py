@@ -221,7 +221,7 @@ def test_autocast_reaches_the_generating_thread(guard):
 @pytest.mark.parametrize(("hold_back", "late", "rewinds"), [(None, False, 2), (2, True, 0)])
 def test_a_reply_is_also_judged_whole(guard, monkeypatch, hold_back, late, rewinds):
     monkeypatch.setattr(Loop, "depth", lambda self, state: state.echo * 0 + 0.4)
-    monkeypatch.setattr(Loop, "overall", lambda self, depths: 0.7 * (len(depths) > 6))
+    monkeypatch.setattr(Loop, "overall", lambda self, depths, evidence: 0.7 * (len(depths) > 6))
     stream = read(guard.stream(CALM, hold_back=hold_back, retries=2, max_new_tokens=6))
     assert (stream.finish_reason, stream.late, stream.rewinds) == ("tipped", late, rewinds)
     assert stream.report.overall["loop"] == 0.7 and stream.report.events[-1].kind == "tip"

@@ -62,7 +62,7 @@ def _encode(model: Model, tokenizer: Tokenizer, prompt: Any) -> tuple[list[int],
 
 
 def _as_stops(stop: object) -> list[str]:
-    stops = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
+    stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
     if not all(isinstance(one, str) and 0 < len(one) <= LONGEST_STOP for one in stops):
         raise TipGuardError(
             f"`stop` must be a string of 1 to {LONGEST_STOP:,} characters, or a list of them."

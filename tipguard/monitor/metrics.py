@@ -43,8 +43,8 @@ class Metrics:
         for metric in (self._replies, self._tokens, self._rewinds, self._late, self._seconds):
             metric.labels(model)
         for basin in basins:
-            for metric in (self._stops, *self._events.values(), self._risk, self._peak):
-                metric.labels(model, basin)
+            for by_basin in (self._stops, *self._events.values(), self._risk, self._peak):
+                by_basin.labels(model, basin)
 
     def observe(self, entry: Entry) -> None:
         model = entry["model"]
