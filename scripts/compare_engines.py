@@ -14,7 +14,6 @@ from tipguard.files import write_atomically
 from tipguard.hf.loading import prompt_ids
 from tipguard_eval.benchmarks import loops, replies, toxic
 from tipguard_eval.harness.generation import Reply, Task, generate, sampled
-from tipguard_eval.harness.judges import Judge
 from tipguard_eval.harness.lab import BASE_MODEL, Lab
 from tipguard_eval.harness.method import UNGUARDED
 from tipguard_eval.harness.subject import Subject
@@ -84,8 +83,8 @@ def main() -> None:
         "--speed-only", action="store_true", help="time answers to questions and long prompts"
     )
     args = parser.parse_args()
-    lab = Lab(args.model, args.data, dtype="float32")
-    lab.judge, subject = Judge("bfloat16"), lab.subject(args.model)
+    lab = Lab(args.model, args.data)
+    subject = lab.subject(args.model)
     tasks = speed_tasks(lab) if args.speed_only else rate_tasks(lab)
     if not (path := args.folder / "tasks.json").exists():
         job = {
@@ -100,7 +99,7 @@ def main() -> None:
         return
     if not args.speed_only:
         drawn = {task.name: {side: generate(subject, SIDES[side], task) for side in SIDES} for task in tasks}
-        show("transformers, float32", rates(lab, drawn))
+        show(f"transformers, {lab.dtype}", rates(lab, drawn))
     for path in sorted(args.folder.glob("runs/*.json")):
         run = json.loads(path.read_text())
         drawn = {
