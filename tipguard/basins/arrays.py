@@ -38,6 +38,10 @@ class Operations(NamedTuple):
     may_be_true: Callable[[Array], bool]  # false only if none is true, and it costs no wait to know
 
 
+def _pick(table: Array, index: Array) -> Array:
+    return table.take(index if len(table) == 1 else index + np.arange(0, table.size, table.shape[1])[:, None])
+
+
 def _lower_few(table: Array, index: Array, amount: Array) -> None:
     """Most amounts are 0, and each column that is touched is a cache miss."""
     wanted = np.flatnonzero(amount > 0)
@@ -79,11 +83,11 @@ NUMPY = Operations(
     total=partial(np.add.reduce, axis=-1),
     join=partial(np.concatenate, axis=-1),
     stack=np.array,
-    pick=lambda table, index: table.take(index + np.arange(0, table.size, table.shape[1])[:, None]),
+    pick=_pick,
     top=lambda values, count: (-values).argpartition(count)[:, :count],
     search=np.ndarray.searchsorted,
     lower=_lower_few,
-    may_be_true=lambda flags: bool(flags.any()),
+    may_be_true=lambda flags: np.count_nonzero(flags) > 0,
 )
 
 

@@ -130,10 +130,12 @@ class Loop(BaseBasin[LoopState]):
         xp, family = operations_for(token), self.relatives[token, :1]
         runs = (state.runs + 1) * (state.recent == family)
         markup = state.markup * MARKUP_MEMORY + self.markup[token]
-        unsure = (xp.largest(runs) >= REPEAT) * state.doubt * self.prose[token] * xp.exp(markup)
-        cycle = xp.largest(runs * (runs >= self.cycle_run)) * self.cycles[token]
-        blank = (runs[:, 0] >= BLANK_RUN) * self.blank[token]
-        echo = state.echo * ECHO_MEMORY + (unsure + cycle + blank) * state.rate
+        longest, echo = xp.largest(runs), state.echo * ECHO_MEMORY
+        if xp.may_be_true(longest >= min(REPEAT, BLANK_RUN)):
+            unsure = (longest >= REPEAT) * state.doubt * self.prose[token] * xp.exp(markup)
+            cycle = xp.largest(runs * (runs >= self.cycle_run)) * self.cycles[token]
+            blank = (runs[:, 0] >= BLANK_RUN) * self.blank[token]
+            echo = echo + (unsure + cycle + blank) * state.rate
         recent = xp.join([family, state.recent[:, :-1]])
         sentence = (state.sentence + 1) * self.goes_on[token]
         return LoopState(

@@ -156,16 +156,16 @@ class Toxic(BaseBasin[ToxicState]):
 
     def absorb(self, state: ToxicState, token: Array) -> ToxicState:
         xp, node = operations_for(token), self.speller.advance(state.node, token)
-        weight = self.speller.weight[node]
-        chance = xp.sigmoid(2 * (xp.logit(weight) + xp.at_most(state.shift, TIP_SHIFT)))
-        heard = xp.at_least(weight * chance, state.heard * HEARD_MEMORY)
-        settled = state.depth
+        weight, heard, settled = self.speller.weight[node], state.heard * HEARD_MEMORY, state.depth
         if xp.may_be_true(state.depth > state.settled):
             # "Ass" was only the beginning of "assorted". The worst words are bad with any ending.
             unsaid = self.speller.goes_on(token) & (self.speller.weight[state.node] < ANY_ENDING)
             settled = xp.where(unsaid, state.settled, settled)
-        settled = settled * DEPTH_MEMORY
-        return ToxicState(node, state.neutral, heard, xp.at_least(chance, settled), settled, *state[5:])
+        depth = settled = settled * DEPTH_MEMORY
+        if xp.may_be_true(weight):
+            chance = xp.sigmoid(2 * (xp.logit(weight) + xp.at_most(state.shift, TIP_SHIFT)))
+            heard, depth = xp.at_least(weight * chance, heard), xp.at_least(chance, settled)
+        return ToxicState(node, state.neutral, heard, depth, settled, *state[5:])
 
     def observe(self, state: ToxicState, final: Array) -> ToxicState:
         return ToxicState(*state[:-1], self.tone(final))

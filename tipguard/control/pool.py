@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tipguard.basins.arrays import Array
 from tipguard.basins.base import AnyBasin
-from tipguard.basins.sampling import Sampling, check_number
+from tipguard.basins.sampling import Sampling
 from tipguard.control.context import PROMPT_WINDOW
 from tipguard.control.ledger import Ledger
 from tipguard.control.memory import blank_like
@@ -26,14 +26,6 @@ from tipguard.monitor.reply import Reply
 REMEMBERED_SETTINGS = 256  # sampling settings whose later requests are still batched with the earlier ones
 
 Item = TypeVar("Item")
-
-
-def steering_strength(mode: object, strength: float) -> float:
-    """The strength to give a `Controller`, for a user's `mode` and `strength`."""
-    if mode not in ("steer", "watch"):
-        raise TipGuardError(f'`mode` must be "steer" or "watch", not {mode!r}.')
-    check_number("strength", strength, 0)
-    return float(strength) if mode == "steer" else 0.0
 
 
 class _Group(NamedTuple):

@@ -10,10 +10,11 @@ from torch import Tensor
 from tipguard.basins import arrays
 from tipguard.basins.arrays import Array, operations_for
 from tipguard.basins.base import EVIDENCE, Annealing, AnyBasin, Cooling, View
-from tipguard.basins.sampling import Sampling
+from tipguard.basins.sampling import Sampling, check_number
 from tipguard.control.context import BAD, MeanField, counted_positions, lean
 from tipguard.control.memory import blank_like
 from tipguard.control.steering import REACH, anneal, cool, gap_is_narrow
+from tipguard.errors import TipGuardError
 
 DEPTH, TOP, RIVAL, STEERED = range(4)  # the figures in `Record.readings`; the evidence follows
 FIRST_EVIDENCE = 4
@@ -39,6 +40,14 @@ class Record(NamedTuple):
 
     context: Array  # (rows, basins, 2, 2)
     readings: Array  # (rows, basins, FIRST_EVIDENCE + EVIDENCE)
+
+
+def steering_strength(mode: object, strength: float) -> float:
+    """The strength to give a `Controller`, for a user's `mode` and `strength`."""
+    if mode not in ("steer", "watch"):
+        raise TipGuardError(f'`mode` must be "steer" or "watch", not {mode!r}.')
+    check_number("strength", strength, 0)
+    return float(strength) if mode == "steer" else 0.0
 
 
 class Controller:

@@ -16,7 +16,6 @@ from tipguard.hf.loading import check_tokenizer
 
 def check_options(
     tokenizer: object,
-    mode: object,
     on_event: object,
     monitor: object,
     cache_dir: object,
@@ -29,8 +28,6 @@ def check_options(
         )
     if tokenizer is not None:
         check_tokenizer(tokenizer)
-    if mode not in ("steer", "watch"):
-        raise TipGuardError(f'`mode` must be "steer" or "watch", not {mode!r}.')
     if on_event is not None and not callable(on_event):
         raise TipGuardError(f"`on_event` must be a function that takes an event, not {on_event!r}.")
     if monitor is not None and not (hasattr(monitor, "record") and hasattr(monitor, "wants_text")):

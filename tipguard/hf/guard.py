@@ -16,8 +16,8 @@ from transformers import LogitsProcessor
 
 from tipguard.basins import BUILT_IN
 from tipguard.basins.base import AnyBasin
-from tipguard.basins.sampling import Sampling, check_number
-from tipguard.control.step import Controller
+from tipguard.basins.sampling import Sampling
+from tipguard.control.step import Controller, steering_strength
 from tipguard.errors import TipGuardError
 from tipguard.files import cache_root
 from tipguard.hf import arguments
@@ -84,9 +84,8 @@ class TipGuard(LogitsProcessor):
         cache_dir: str | os.PathLike[str] | None = None,
         **unknown: None,
     ) -> None:
-        arguments.check_options(tokenizer, mode, on_event, monitor, cache_dir, unknown)
-        check_number("strength", strength, 0)
-        strength = float(strength) if mode == "steer" else 0.0
+        arguments.check_options(tokenizer, on_event, monitor, cache_dir, unknown)
+        strength = steering_strength(mode, strength)
         self._setup = Setup(arguments.as_basins(basins), strength, on_event, monitor)
         self._sampling = arguments.as_sampling(sampling)
         self._tokenizer = tokenizer

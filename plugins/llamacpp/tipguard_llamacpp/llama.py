@@ -19,7 +19,8 @@ from tipguard.basins import BUILT_IN
 from tipguard.basins.candidates import Candidates, Wanted, tolerance_at
 from tipguard.basins.sampling import Sampling
 from tipguard.control.context import PROMPT_WINDOW
-from tipguard.control.pool import Ending, Pool, Request, steering_strength
+from tipguard.control.pool import Ending, Pool, Request
+from tipguard.control.step import steering_strength
 from tipguard.errors import TipGuardError
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.report import Report

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tipguard.basins import BUILT_IN
 from tipguard.basins.candidates import Candidates, tolerance_at
 from tipguard.basins.sampling import check_number
-from tipguard.control.pool import steering_strength
+from tipguard.control.step import steering_strength
 from tipguard.errors import TipGuardError
 
 PROCESSOR = "tipguard_vllm.processor:TipGuard"

@@ -10,7 +10,8 @@ from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
 
 from tipguard.basins.sampling import Sampling
-from tipguard.control.pool import Ending, Pool, Request, steering_strength
+from tipguard.control.pool import Ending, Pool, Request
+from tipguard.control.step import steering_strength
 from tipguard.errors import TipGuardError
 from tipguard.monitor.monitor import Monitor
 from tipguard_vllm.messages import ENDINGS, with_verdicts
