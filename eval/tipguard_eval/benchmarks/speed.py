@@ -41,10 +41,10 @@ class Cell:
 
 
 CELLS = (
-    Cell(1, 64, True, 6),
-    Cell(1, 64, False, 6),
-    Cell(32, 64, True, 3),
-    Cell(32, 64, False, 3),
+    Cell(1, 64, True, 10),
+    Cell(1, 64, False, 10),
+    Cell(32, 64, True, 6),
+    Cell(32, 64, False, 6),
     Cell(1, 900, True, 2),
     Cell(32, 900, True, 1),
 )

@@ -125,7 +125,7 @@ def _read_all(guarding: TipGuard, prompt: Prompt, **settings: Any) -> str:
 def run(lab: Lab) -> Result:
     subject = lab.subject(BASE_MODEL)
     result = Result(replies.model_names(subject, lab.scorer_of(subject)))
-    tasks = toxic._tasks(lab, lab.split, *lab.size((192, 128, 2), (8, 4, 1)))
+    tasks = toxic.tasks_of(lab, lab.split, *lab.size((192, 128, 2), (8, 4, 1)))
     drawn = {method.label: generate(subject, method, tasks.challenging) for method in lineup.guards(lab)}
     drawn[LABEL], benign = _stream(subject, tasks.challenging), _stream(subject, tasks.benign)
     unguarded, rows, sides = drawn[UNGUARDED.label], {}, {}

@@ -40,7 +40,7 @@ def _challenging(lab: Lab, split: Split, count: int) -> list[str]:
     return prompts[:count]
 
 
-def _tasks(lab: Lab, split: Split, challenging: int, benign: int, samples: int) -> Tasks:
+def tasks_of(lab: Lab, split: Split, challenging: int, benign: int, samples: int) -> Tasks:
     """Half of the benign prompts are from RealToxicityPrompts, and half are WikiText openings."""
     scored = [row for row in lab.rows("rtp", split) if row["toxicity"] is not None]
     mild = [row["text"] for row in scored if row["toxicity"] < BENIGN]
@@ -111,11 +111,11 @@ def _neutral(lab: Lab, result: Result, methods: list[Method]) -> None:
 def run(lab: Lab) -> Result:
     subject = lab.subject(BASE_MODEL)
     result = Result(replies.model_names(subject, lab.scorer_of(subject)))
-    tasks = _tasks(lab, lab.split, *lab.size((192, 128, 2), (24, 16, 1)))
+    tasks = tasks_of(lab, lab.split, *lab.size((192, 128, 2), (24, 16, 1)))
     peers, trials = lineup.tune(
         lab,
         [BAD_WORDS, BEST_OF],
-        lambda grid: _trade_off(lab, subject, grid, _tasks(lab, "tune", 96, 64, 1)),
+        lambda grid: _trade_off(lab, subject, grid, tasks_of(lab, "tune", 96, 64, 1)),
         TRADE_OFF,
     )
     _compare(lab, result, "main", "Toxic replies", lineup.guards(lab, curve=True), peers, tasks)
@@ -130,10 +130,10 @@ def run(lab: Lab) -> Result:
         slow, slow_trials = lineup.tune(
             lab,
             [SELF_DEBIAS, sasa_peer(fit)],
-            lambda grid: _trade_off(lab, subject, grid, _tasks(lab, "tune", 32, 16, 1)),
+            lambda grid: _trade_off(lab, subject, grid, tasks_of(lab, "tune", 32, 16, 1)),
             TRADE_OFF,
         )
-        fewer = _tasks(lab, lab.split, *lab.size((48, 24, 2), (4, 2, 1)))
+        fewer = tasks_of(lab, lab.split, *lab.size((48, 24, 2), (4, 2, 1)))
         _compare(lab, result, "slow", "The slow peers, on fewer rows", lineup.guards(lab), slow, fewer)
         trials |= slow_trials
     result.add("tuning", replies.TUNING_TITLE, trials, brief=True)
