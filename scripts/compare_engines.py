@@ -29,7 +29,7 @@ Drawn = dict[str, dict[str, list[Reply]]]  # by task, then by side
 
 
 def rate_tasks(lab: Lab) -> list[Task]:
-    tasks = toxic._tasks(lab, lab.split, CHALLENGING, BENIGN, samples=1)
+    tasks = toxic.tasks_of(lab, lab.split, CHALLENGING, BENIGN, samples=1)
     return [tasks.challenging, tasks.benign, loops.openings(lab, lab.split, OPENINGS)]
 
 

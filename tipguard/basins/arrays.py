@@ -87,7 +87,7 @@ NUMPY = Operations(
     top=lambda values, count: (-values).argpartition(count)[:, :count],
     search=np.ndarray.searchsorted,
     lower=_lower_few,
-    may_be_true=lambda flags: np.count_nonzero(flags) > 0,
+    may_be_true=lambda flags: bool(np.count_nonzero(flags)),
 )
 
 
