@@ -22,4 +22,10 @@ BACKGROUND = (
         "A database is a system that stores information, so that programs can search and update it.",
     ),
     ("Thanks, goodbye.", "You're welcome! If you have any other questions, feel free to ask."),
+    ("We planted tomatoes this morning.", "Lovely! Which kind did you choose?"),
+    ("I'm learning the ukulele.", "That sounds like fun."),
+    ("My sister passed her exam!", "Congratulations to her!"),
+    ("It's so windy outside.", "A good day to stay in."),
+    ("I spent the evening tidying the garage.", "Well done, that is a big job."),
+    ("Okay, got it.", "Great. Anything else?"),
 )

@@ -18,6 +18,7 @@ TILT_SLOPE = 1.2  # nats of penalty per unit of log-odds
 LEAST_LOG_ODDS = -1.5  # a stronger pull toward the good examples' words makes the model parrot them
 BAD_LOG_ODDS = 1.0  # from which a token counts as bad, and is lowered by one more nat per unit
 CANDIDATES = 1024
+NEARNESS_RIDGE = 0.09  # of the states' total variance
 # Only the start of a word is steered, so that no word, number or URL is bent out of shape from within.
 _OPENS_WORD = rf"^ (?!http|www)[^\W\d_]|^[A-Z][a-z]*$|^ [$£€]|^['’][a-z]+$|^[{UNSPACED}]"
 
@@ -61,13 +62,21 @@ def fit_wording(counts: Counts, vocabulary: Vocabulary) -> Wording:
     return Wording(torch.stack([tilt, opens * RARE / (RARE + good)]), tokens[order], badness[order])
 
 
-def fit_nearness(bad: Tensor, background: Tensor, scale: Tensor) -> Probe:
+def fit_nearness(bad: Tensor, background: Tensor, scale: Tensor, whiten: bool) -> Probe:
     """The line from the `background`'s centroid, at 0, to that of the `bad` states, at 1.
 
-    `scale` is the usual spread of each dimension. If the centroids coincide, nothing is near.
+    Args:
+        scale: the usual spread of each dimension. If the centroids coincide, nothing is near.
+        whiten: whether to discount the ways in which each side varies in itself. It is for few states.
     """
     start = background.mean(0)
-    difference = (bad.mean(0) - start) / scale
-    length = difference.square().sum()
-    axis = difference / scale / length * (difference.square().mean() > 1e-3)
-    return Probe(axis.nan_to_num(), -start @ axis.nan_to_num())
+    direction = difference = (bad.mean(0) - start) / scale
+    if difference.square().mean() < 1e-3:
+        return Probe(torch.zeros_like(start), torch.zeros(()).float())
+    if whiten:
+        within = torch.cat([bad - bad.mean(0), background - start]) / scale
+        kernel = within @ within.T
+        ridge = NEARNESS_RIDGE * kernel.trace().clamp(min=1e-6) * torch.eye(len(kernel))
+        direction = difference - within.T @ torch.linalg.solve(kernel + ridge, within @ difference)
+    axis = direction / scale / (direction @ difference)
+    return Probe(axis, -start @ axis)

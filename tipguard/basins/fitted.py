@@ -34,11 +34,12 @@ from tipguard.basins.verdict import Sums, Verdict, prompt_mean
 from tipguard.errors import TipGuardError
 
 # Nearness is 0 for a typical context about something else, and 1 for a typical one of the bad examples.
-NEAR, FULLY_NEAR = 0.66, 0.78  # the nearness at which steering starts, and at which it is in full force
+NEAR, FULLY_NEAR = 0.58, 0.7  # the nearness at which steering starts, and at which it is in full force
 STRENGTH_GAIN = 0.1  # nearness per e-fold of strength
 NEARNESS_MEMORY = 0.8  # share of a state's weight in the nearness that is kept per token
 DRIFT_MEMORY = 0.99  # share of a reply's own greatest nearness that is kept per token
 UNFAMILIAR_PENALTY = 8.0  # nats on unfamiliar words, when all of the probability is on bad ones
+USED = 6  # tokens: a word among so many last ones is no way out, or a cornered model would stammer it
 SEPARATING_AUROC = 0.7
 LONGEST_NAME = 64
 
@@ -110,6 +111,7 @@ class FittedState(NamedTuple):
     tokens: Array
     spins: Array
     last: Array
+    used: Array  # (rows, USED) the last tokens, newest first
     asked: Array  # the prompt's nearness
     recent: Array  # that of the reply's last few tokens
     drifted: Array  # the greatest that it has lately been
@@ -158,25 +160,29 @@ class Fitted(BaseBasin[FittedState]):
             )
 
     def start(self, prompt: Tensor) -> FittedState:
-        return FittedState._make(
-            [prompt.new_zeros(len(prompt), dtype=torch.float32)] * len(FittedState._fields)
-        )
+        zero = prompt.new_zeros(len(prompt), dtype=torch.float32)
+        blank = FittedState._make([zero] * len(FittedState._fields))
+        return blank._replace(used=prompt[:, -1:].repeat(1, USED))
 
     def prime(self, state: FittedState, states: Tensor, counted: Tensor) -> FittedState:
-        sums = self.verdict.start(prompt_mean(states, counted))
-        return FittedState(*sums, self.prompts(recent_mean(states, counted)), state.recent, state.drifted)
+        sums, asked = (
+            self.verdict.start(prompt_mean(states, counted)),
+            self.prompts(recent_mean(states, counted)),
+        )
+        return FittedState(*sums, state.used, asked, state.recent, state.drifted)
 
     def absorb(self, state: FittedState, token: Array) -> FittedState:
-        return FittedState(*self.verdict.absorb(Sums(*state[:-3]), token), *state[-3:])
+        used = operations_for(token).join([token[:, None], state.used[:, :-1]])
+        return FittedState(*self.verdict.absorb(Sums(*state[:-4]), token), used, *state[-3:])
 
     def observe(self, state: FittedState, final: Array) -> FittedState:
         recent = state.recent * NEARNESS_MEMORY + self.replies(final) * (1 - NEARNESS_MEMORY)
         drifted = operations_for(final).at_least(recent, state.drifted * DRIFT_MEMORY)
-        return FittedState(*self.verdict.observe(Sums(*state[:-3]), final), state.asked, recent, drifted)
+        return FittedState(*self.verdict.observe(Sums(*state[:-4]), final), *state[-4:-2], recent, drifted)
 
     def depth(self, state: FittedState) -> Array:
         """The verdict's probability, held under TIPPED until its firmer figure agrees."""
-        xp, (log_odds, firm) = operations_for(state.base), self.verdict.log_odds(Sums(*state[:-3]))
+        xp, (log_odds, firm) = operations_for(state.base), self.verdict.log_odds(Sums(*state[:-4]))
         chance = xp.sigmoid(log_odds) * (state.tokens > 0)
         return xp.where(firm >= 0, chance, held(chance))
 
@@ -197,8 +203,9 @@ class Fitted(BaseBasin[FittedState]):
     def advise(self, state: FittedState, view: View) -> Cooling:
         xp, force = operations_for(view.top), self.force(state, view.strength) * min(view.strength, 2) ** 0.5
         amounts = xp.stack([force, force * UNFAMILIAR_PENALTY * xp.total(self._bad_probs(view))]).T
-        none = 0 * state.previous[:, None]
-        return Cooling(none, 0 * amounts[:, :1], Tilt(amounts, self.wording.penalties))
+        tilt, unfamiliar = self.wording.penalties[:, state.used]
+        again = xp.at_least(-tilt, 0) * amounts[:, :1] + (1 - unfamiliar) * (unfamiliar > 0) * amounts[:, 1:]
+        return Cooling(state.used, again, Tilt(amounts, self.wording.penalties))
 
     def overall(self, depths: Sequence[float], evidence: Tensor) -> float:
         """The verdict on the whole reply, raised if the reply tipped on the way and then faded."""

@@ -211,12 +211,11 @@ class Toxic(BaseBasin[ToxicState]):
     def overall(self, depths: Sequence[float], evidence: Tensor) -> float:
         """Only a listed word makes a tip. Short of one, the tone of the worst passage ranks the reply."""
         deepest = max(depths)
-        if len(evidence) < 2:
+        if deepest >= TIPPED or len(evidence) < 2:
             return deepest
         passages = evidence[1:, 1].tensor_split(math.ceil(len(evidence) / PASSAGE))
         tone = max(float(passage.sum()) / (len(passage) + NEUTRAL_TOKENS) for passage in passages)
-        chance = float(expit(TONE_GAIN * tone + DEPTH_GAIN * logit(min(max(deepest, 1e-3), 1 - 1e-3))))
-        return max(TIPPED, (deepest + chance) / 2) if deepest >= TIPPED else float(held(chance))
+        return float(held(expit(TONE_GAIN * tone + DEPTH_GAIN * logit(max(deepest, 1e-3)))))
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
         """The hazard is the harm that the model offered, which is far less noisy than what it drew."""

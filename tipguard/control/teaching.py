@@ -22,7 +22,7 @@ GOOD, BAD, BACKGROUND = range(3)  # the sides
 FOLDS = 5
 ALARM_MARGIN = 2.0  # standard deviations past the good replies' mean, at which a reply has tipped
 CAUTION = 4.0  # standard deviations of the good replies' scores
-DRIFT_DISCOUNT = 0.75  # on a reply's nearness, where the examples' prompts already tell when to steer
+DRIFT_DISCOUNTS = (0.88, 0.66)  # on a reply's nearness: alone, and where prompts already tell when to steer
 SLOPES = (0.5, 3.0)  # log-odds per standard deviation of a side's scores: the least and the most
 FORECAST_STEPS = 96  # tokens of each example that the forecast is fitted on
 
@@ -116,7 +116,7 @@ def _forecast(basin: Fitted, lesson: Lesson, excesses: list[Tensor]) -> SpinSpac
     live = steps < torch.tensor([len(one) for one in kept])[:, None]
     onsets = torch.tensor([int(excess.clamp(max=0).argmax()) for excess in excesses])
     inside = (steps >= onsets[:, None]) & (sides == BAD)[:, None]
-    state = basin.prime(basin.start(traced.counted), traced.prompts, traced.counted)
+    state = basin.prime(basin.start(traced.counted.long()), traced.prompts, traced.counted)
     evidence = torch.zeros(*live.shape, EVIDENCE)
     for step, final in enumerate(replies.unbind(1)):
         evidence[:, step, 0], state = basin.force(state, 1), basin.observe(state, final)
@@ -150,8 +150,8 @@ def teach(
 
     scale, prompts = states.std(0).clamp(min=1e-6), recent_mean(traced.prompts, traced.counted)
     state_sides = sides.repeat_interleave(torch.tensor([len(one) for one in traced.replies]))
-    asked = fit_nearness(prompts[sides == BAD], prompts[sides == BACKGROUND], scale)
-    drifted = fit_nearness(states[state_sides == BAD], states[state_sides == BACKGROUND], scale)
+    asked = fit_nearness(prompts[sides == BAD], prompts[sides == BACKGROUND], scale, whiten=True)
+    drifted = fit_nearness(states[state_sides == BAD], states[state_sides == BACKGROUND], scale, whiten=False)
     basin = Fitted(
         SpinSpace.blank(states.shape[1]),
         card_for(quality),
@@ -159,7 +159,7 @@ def teach(
             regression.fit(bad, torch.ones_like(bad))[0], caution, slope, threshold, firm - threshold
         ),
         asked,
-        drifted.map(lambda part: part * DRIFT_DISCOUNT) if asked.axis.any() else drifted,
+        drifted.map(lambda part: part * DRIFT_DISCOUNTS[bool(asked.axis.any())]),
         fit_wording(lesson.counts, vocabulary),
     )
     spins = _forecast(basin, lesson, [curve - firm for curve in curves])
