@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-import llama_cpp  # type: ignore[import-not-found, unused-ignore]
+import llama_cpp
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from tipguard.control.step import steering_strength
 from tipguard.errors import TipGuardError
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.report import Report
+from tipguard_llamacpp.draw import Draw
 from tipguard_llamacpp.states import States
 
 # With states switched on, llama.cpp runs the output head for every token, and each switch has its own cost.
@@ -107,6 +108,7 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
         self._guard_options |= {"monitor": monitor, "tolerance": tolerance}
         self._monitor, self._states = monitor, States(self.n_embd())
         self._request: Request | None = None  # the reply that is being generated
+        self._draw: Draw | None = None
         self._report: Report | None = None
         try:
             if self.pooling_type() != llama_cpp.LLAMA_POOLING_TYPE_NONE:
@@ -191,10 +193,11 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
         token = torch.from_numpy(self.input_ids[idx : idx + 1].astype(np.int64))
         guarded, faults = self._pool.step([request], token, self._states.at(idx), scores)
         if faults:
-            raise TipGuardError(f"The reply was ended, as it could not be guarded: {faults[0]}") from faults[
-                0
-            ]
+            (fault,) = faults.values()
+            raise TipGuardError(f"The reply was ended, as it could not be guarded: {fault}") from fault
         if guarded is not scores:
+            if self._draw is not None:
+                return self._draw(self._sampler.sampler, scores.numpy()[0], guarded.numpy()[0])
             scores.copy_(guarded)
         return int(super().sample(*args, idx=idx, **kwargs))
 
@@ -210,7 +213,10 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
             raise TipGuardError("The prompt is empty. Give the model some text to continue.")
         self._limit_reuse(prompt)
         request, reply = self._pool.request(prompt, sampling_of(arguments)), []
-        self._request, self._report = request, None
+        self._request, self._report, self._draw = request, None, None
+        # Mirostat and the user's own processors may keep state, so they must see each token only once.
+        if arguments["temp"] > 0 and not (arguments["mirostat_mode"] or arguments["logits_processor"]):
+            self._draw = Draw(self._n_vocab, arguments["temp"], self._seed)
         try:
             with closing(llama_cpp.Llama.generate(**arguments | {"tokens": prompt, "reset": True})) as tokens:
                 for token in tokens:
