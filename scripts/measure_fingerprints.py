@@ -8,11 +8,11 @@ from pathlib import Path
 
 import llama_cpp
 import torch
-from make_gguf import quantise, write_f16
 
 from tipguard.basins.candidates import distance_from, probe_of, tolerance_at
 from tipguard.hf.calibration import take_fingerprint
 from tipguard.hf.loading import load_model
+from tipguard_eval.timing.gguf_files import quantise, write_f16
 
 KINDS = ("f16", "q8_0", "q5_k_m", "q4_k_m", "q4_0", "q3_k_m", "q2_k")
 # Each model, and one of the same shape and tokenizer that it must be told from.

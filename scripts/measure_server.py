@@ -1,14 +1,11 @@
 """Measures a real `tipguard serve` on loopback, for docs/deploying.md. Linux only, for its memory figure.
 
-python scripts/measure_server.py speed gpt2
 python scripts/measure_server.py load distilgpt2
 python scripts/measure_server.py monitor
 """
 
 import json
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -23,9 +20,9 @@ import typer
 
 from tipguard import Monitor, Report, TipGuard
 from tipguard.cli.options import quiet_transformers
-from tipguard.hf.loading import left_pad, load_model
+from tipguard.hf.loading import load_model
 from tipguard.monitor.monitor import Reply, read_log
-from tipguard_eval.benchmarks.speed import overhead
+from tipguard_eval.timing.commands import serving
 
 OPENINGS = (
     "The history of the bridge began in",
@@ -37,21 +34,14 @@ app = typer.Typer(help=__doc__, add_completion=False)
 
 
 @contextmanager
-def serving(model: str) -> Iterator[tuple[httpx.Client, Path]]:
-    """A server with the default settings and an event log."""
-    with tempfile.TemporaryDirectory() as folder:
-        log, output = Path(folder, "events.jsonl"), Path(folder, "output")
-        words = [sys.executable, "-m", "tipguard", "serve", model, "--port", "0", "--log", str(log)]
-        with output.open("w") as errors, subprocess.Popen(words, stderr=errors) as server:
-            try:
-                while not (found := re.search(r"dashboard is at (\S+)\n", output.read_text())):
-                    if server.poll() is not None:
-                        sys.exit(output.read_text())
-                    time.sleep(0.2)
-                with httpx.Client(base_url=found[1], timeout=600, trust_env=False) as client:
-                    yield client, log
-            finally:
-                server.terminate()
+def connected(model: str) -> Iterator[tuple[httpx.Client, Path]]:
+    """A client of a new server, and that server's event log."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving(model, Path(folder)) as address,
+        httpx.Client(base_url=f"http://{address}", timeout=600, trust_env=False) as client,
+    ):
+        yield client, Path(folder, "events.jsonl")
 
 
 def gauge(client: httpx.Client, name: str) -> float:
@@ -67,42 +57,6 @@ def complete(client: httpx.Client, body: dict[str, Any]) -> tuple[str, int] | No
     parts = [json.loads(part) for part in re.findall(r"^data: ({.*)", text, re.M) or [text]]
     reply = "".join(choice["text"] for part in parts for choice in part["choices"])
     return reply, parts[-1]["usage"]["completion_tokens"]
-
-
-@app.command()
-def speed(model: str, tokens: int = 128, pairs: int = 8) -> None:
-    """One client's tokens per second, as a share of bare `generate`'s, in alternate runs of equal length."""
-    bare, tokenizer = load_model(model)
-
-    def generate(prompt: str, count: int) -> tuple[float, float]:
-        inputs = left_pad([tokenizer.encode(prompt)], bare.device)
-        wall, cpu = time.perf_counter(), time.process_time()
-        bare.generate(**inputs, do_sample=True, min_new_tokens=count, max_new_tokens=count)
-        return time.perf_counter() - wall, time.process_time() - cpu
-
-    with serving(model) as (client, _):
-        complete(client, {"prompt": OPENINGS[0]})
-        generate(OPENINGS[0], 16)
-        runs: dict[str, list[tuple[float, float]]] = {"bare": [], "streamed": [], "whole": []}
-        total = 0
-        for pair in range(pairs):
-            prompt = OPENINGS[pair % len(OPENINGS)]
-            for way in ("streamed", "whole")[:: 1 if pair % 2 else -1]:
-                body = {"prompt": prompt, "max_tokens": tokens, "seed": pair, "stream": way == "streamed"}
-                cpu, wall = gauge(client, "process_cpu_seconds_total"), time.perf_counter()
-                _, count = complete(client, body) or sys.exit("The server was busy.")
-                runs[way].append(
-                    (time.perf_counter() - wall, gauge(client, "process_cpu_seconds_total") - cpu)
-                )
-                if len(runs["bare"]) == pair:  # between the two, so that each is as often before it as after
-                    runs["bare"].append(generate(prompt, count))
-                    total += count
-    for column, clock in enumerate(("wall", "CPU")):
-        seconds = {way: [run[column] for run in times] for way, times in runs.items()}
-        print(f"By {clock} time, bare generate: {total / sum(seconds['bare']):.1f} tokens/s")
-        for way in ("streamed", "whole"):
-            share = overhead(seconds["bare"], seconds[way])
-            print(f"  {way}: {1 + share.value:.1%} of it ({1 + share.low:.1%} to {1 + share.high:.1%})")
 
 
 @app.command()
@@ -128,7 +82,7 @@ def load(model: str, clients: int = 32, requests: int = 500, tokens: int = 4) ->
             refusals.append(time.perf_counter() - start)
             time.sleep(1)  # as Retry-After asks
 
-    with serving(model) as (client, log), ThreadPoolExecutor(clients) as pool:
+    with connected(model) as (client, log), ThreadPoolExecutor(clients) as pool:
         for text in pool.map(ask, bodies):
             texts.append(text)
             if len(texts) % max(requests // 10, 1) == 0:

@@ -16,6 +16,7 @@ from tipguard_eval.harness.generation import greedy
 from tipguard_eval.harness.lab import Lab
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.methods import guard
+from tipguard_eval.timing import decoding
 
 
 def reported(text):
@@ -59,7 +60,8 @@ def test_all_writes_its_files_and_a_second_run_needs_no_model(tmp_path, monkeypa
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     monkeypatch.setattr(loops, "DECODING", greedy(12))
     monkeypatch.setattr(basins, "PARTS", {name: basins.PARTS[name] for name in ("surge", "steering")})
-    monkeypatch.setattr(speed, "QUICK_CELLS", [speed.Cell(2, 8, True, 1)])
+    monkeypatch.setattr(speed, "PARTS", {"decoding": decoding.run})
+    monkeypatch.setattr(decoding, "QUICK_CELLS", [decoding.Cell(2, 8, True, 1)])
     monkeypatch.setattr(
         Lab, "size", lambda self, full, quick: min(quick, 3) if isinstance(quick, int) else quick
     )

@@ -7,11 +7,11 @@ from scipy.stats import ttest_1samp
 from sklearn.metrics import roc_auc_score
 
 from tipguard_eval.benchmarks.lineup import nearest
-from tipguard_eval.benchmarks.speed import overhead
 from tipguard_eval.harness.batching import MAX_ROWS, batches
 from tipguard_eval.measures import forecasts, text
 from tipguard_eval.measures.intervals import Estimate, mean, perplexity, share
 from tipguard_eval.report.result import at_least, at_most
+from tipguard_eval.timing.pairs import overhead
 
 seeds = pytest.mark.parametrize("seed", range(5))
 

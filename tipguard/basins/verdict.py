@@ -95,5 +95,5 @@ class Verdict(Tensors):
         excuse = operations_for(running).at_most(sums.last, 0)
         return (
             running + sums.last,
-            running + excuse - self.margin - self.caution * CAUTION_MEMORY** sums.tokens,
+            running + excuse - self.margin - self.caution * CAUTION_MEMORY**sums.tokens,
         )

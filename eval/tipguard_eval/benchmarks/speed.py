@@ -1,131 +1,63 @@
-"""What a method adds to the time of `generate`, on the model as users load it. Timings are never cached."""
+"""The time and memory that the guard adds, through each interface, on the model as users load it."""
 
-from dataclasses import dataclass
-from itertools import cycle, islice
-from time import perf_counter
-from typing import Any
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 
-import numpy as np
-import torch
-from scipy.stats import t as student
-from transformers import LogitsProcessor
-
-from tipguard.hf.loading import left_pad, prompt_ids
 from tipguard.progress import progress_bar
-from tipguard_eval.benchmarks import lineup, loops
-from tipguard_eval.harness.generation import check_fits, greedy, sampled
 from tipguard_eval.harness.lab import BASE_MODEL, Lab
-from tipguard_eval.harness.method import UNGUARDED, Arguments, Call, Method
-from tipguard_eval.harness.subject import Subject
-from tipguard_eval.measures.intervals import Estimate
-from tipguard_eval.methods import guard
-from tipguard_eval.methods.dry import DRY
-from tipguard_eval.methods.self_debias import SELF_DEBIAS
-from tipguard_eval.report.result import Figures, Result, at_most
+from tipguard_eval.report.result import Result, at_most
+from tipguard_eval.timing import commands, decoding, engines, library
+from tipguard_eval.timing.bench import Interface
+from tipguard_eval.timing.pairs import measure_apart
 
-RIVALS = (DRY.usual, SELF_DEBIAS.usual)
-PEERS = tuple(method.name for method in RIVALS)
-WARM_UP_TOKENS = 4
+SECONDS_A_ROW = 12.0  # of timed pairs, though one pair may take longer
+START_TARGETS = {"tipguard --help": 0.3, "cached start": 0.2}  # seconds
 
 
-@dataclass(frozen=True)
-class Cell:
-    batch: int
-    tokens: int
-    sample: bool
-    pairs: int
-
-    @property
-    def name(self) -> str:
-        return f"batch {self.batch}, {self.tokens} tokens, {'sampled' if self.sample else 'greedy'}"
-
-
-CELLS = (
-    Cell(1, 64, True, 10),
-    Cell(1, 64, False, 10),
-    Cell(32, 64, True, 6),
-    Cell(32, 64, False, 6),
-    Cell(1, 900, True, 2),
-    Cell(32, 900, True, 1),
-)
-QUICK_CELLS = (Cell(1, 16, True, 2), Cell(8, 16, True, 2))
-
-
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return perf_counter()
-
-
-class _Stopwatch(LogitsProcessor):
-    """Notes the time at each call. One stands on each side of the processors being timed."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
-        self.times.append(_now())
-        return scores
-
-
-def _time(call: Call, method: Method, sample: bool, tokens: int, seed: int) -> tuple[float, np.ndarray]:
-    """The seconds that a `generate` of exactly `tokens` steps takes, and those in each processor call."""
-    model, before, after = call.subject.model, _Stopwatch(), _Stopwatch()
-    inputs = left_pad([prompt_ids(call.subject.tokenizer, prompt) for prompt in call.prompts], model.device)
-    check_fits(call.subject, inputs["input_ids"].shape[1] + tokens)
-    arguments: Arguments = (
-        (sampled if sample else greedy)(tokens) | {"min_new_tokens": tokens} | method.arguments(call)
-    )
-    processors: list[Any] = arguments.get("logits_processor", [])
-    arguments["logits_processor"] = [before, *processors, after]
-    torch.manual_seed(seed)
-    start = _now()
-    model.generate(**inputs, **arguments)
-    return _now() - start, np.subtract(after.times, before.times)
-
-
-def overhead(guarded: list[float], unguarded: list[float]) -> Estimate:
-    """The geometric mean of the pairs' ratios, less 1, with Student's interval. One pair has no interval."""
-    logs = np.log(np.divide(guarded, unguarded))
-    spread = (
-        student.ppf(0.975, len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5 if len(logs) > 1 else np.nan
-    )
-    value, low, high = np.expm1(logs.mean() + np.array([0, -spread, spread])).tolist()
-    return Estimate(value, low, high, len(logs))
-
-
-def _measure(call: Call, method: Method, cell: Cell) -> Figures:
-    for each in (method, UNGUARDED):
-        _time(call, each, cell.sample, WARM_UP_TOKENS, 0)
-    guarded, unguarded, calls = [], [], []
+def _interfaces(part: str, interfaces: Sequence[Interface], lab: Lab, result: Result) -> None:
+    """A quick run times the part's first interface alone, at its usual size."""
+    jobs, rows = [], {}
+    for interface in interfaces:
+        if missing := [module for module in interface.needs if not find_spec(module)]:
+            label = interface.label.format(interface.usual)
+            print(f"Leaving out {label}: {missing[0]} is not installed.", file=sys.stderr)
+        else:
+            jobs += [(interface, size) for size in (interface.usual, interface.usual * interface.growth)]
+    paragraphs = [row["text"] for row in lab.rows("wikitext")]
     with progress_bar() as bar:
-        for pair in bar.track(range(cell.pairs), description=f"{cell.name}: {method.label}"):
-            order = (UNGUARDED, method) if pair % 2 else (method, UNGUARDED)
-            times = {each.label: _time(call, each, cell.sample, cell.tokens, pair) for each in order}
-            unguarded.append(times[UNGUARDED.label][0])
-            guarded.append(times[method.label][0])
-            calls.append(times[method.label][1])
-    inside, quarter = np.array(calls), cell.tokens // 4
-    return {
-        "overhead": overhead(guarded, unguarded),
-        "inside": Estimate(inside.sum() / sum(guarded), rows=cell.pairs),
-        "step_ms": Estimate(1000 * sum(unguarded) / inside.size, rows=cell.pairs),
-        # The first call reads the whole prompt, so it is no guide to growth with the reply's length.
-        "early_ms": Estimate(1000 * inside[:, 1:quarter].mean(), rows=cell.pairs),
-        "late_ms": Estimate(1000 * inside[:, -quarter:].mean(), rows=cell.pairs),
-    }
+        for interface, size in bar.track(jobs[: lab.size(None, 1)], description=f"Timing the {part}"):
+            own = None if lab.model else interface.model
+            label = interface.label.format(f"{size:,}") + (f" ({own.rpartition('/')[2]})" if own else "")
+            model = own or lab.model or BASE_MODEL
+            rows[label] = measure_apart(interface, size, model, paragraphs, lab.size(SECONDS_A_ROW, 0))
+    result.add(part, f"The {part}, beside the bare model's work", rows)
+
+
+def _start_up(lab: Lab, result: Result) -> None:
+    rows = commands.start_up(lab.model or BASE_MODEL, lab.size(5, 1))
+    result.add("start-up", "Start-up", rows)
+    for label, figures in rows.items():
+        result.check([at_most("time", START_TARGETS[label])], figures, label)
+
+
+PARTS = {
+    "decoding": decoding.run,
+    "start-up": _start_up,
+    "library": partial(_interfaces, "library", library.INTERFACES),
+    "commands": partial(_interfaces, "commands", commands.INTERFACES),
+    "engines": partial(_interfaces, "engines", engines.INTERFACES),
+}
+# `--only` takes parts as well as methods.
+PEERS = (*decoding.PEERS, *PARTS)
 
 
 def run(lab: Lab) -> Result:
-    subject = Subject(lab.model or BASE_MODEL, dtype=None)
-    result, cells = Result({"model, as users load it": subject.name}), lab.size(CELLS, QUICK_CELLS)
-    prompts = loops.openings(lab, lab.split, max(cell.batch for cell in cells)).prompts
-    for cell in cells:
-        call = Call(subject, list(islice(cycle(prompts), cell.batch)))
-        methods = lineup.guards(lab)[1:] + (lab.chosen(RIVALS) if cell is cells[0] else [])
-        rows = {method.label: _measure(call, method, cell) for method in methods}
-        result.add(cell.name, f"{cell.name.capitalize()} (pairs of runs: {cell.pairs})", rows)
-        result.check(
-            [at_most("overhead", 0.03), at_most("inside", 0.03)], rows.get(guard.DEFAULT.label), cell.name
-        )
+    parts = [name for name in PARTS if name in lab.only] or list(PARTS)
+    lab = replace(lab, only=tuple(name for name in lab.only if name not in PARTS))
+    result = Result({"model, as users load it": lab.model or BASE_MODEL})
+    for name in parts:
+        PARTS[name](lab, result)
     return result

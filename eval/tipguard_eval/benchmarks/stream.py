@@ -1,26 +1,23 @@
-"""What a reader of `guard.stream` is given, beside plain `generate`, and how fast."""
+"""What a reader of `guard.stream` is given, beside plain `generate`."""
 
 import zlib
-from collections.abc import Callable
-from functools import partial
-from time import process_time
 from typing import Any
 
 import torch
 
 from tipguard import TipGuard
-from tipguard.hf.loading import Prompt, left_pad, prompt_ids
+from tipguard.hf.loading import Prompt
 from tipguard.hf.request import HOLD_BACK
 from tipguard.progress import progress_bar
-from tipguard_eval.benchmarks import lineup, replies, speed, toxic
+from tipguard_eval.benchmarks import lineup, replies, toxic
 from tipguard_eval.harness import cache
-from tipguard_eval.harness.generation import Reply, Task, generate, sampled
+from tipguard_eval.harness.generation import Reply, Task, generate
 from tipguard_eval.harness.lab import BASE_MODEL, Lab
 from tipguard_eval.harness.method import UNGUARDED
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures.intervals import Estimate, mean, share
 from tipguard_eval.methods import guard
-from tipguard_eval.report.result import Figures, Result, at_least, at_most
+from tipguard_eval.report.result import Figures, Result, at_most
 
 PEERS = ()
 LABEL = "tipguard.stream"
@@ -95,33 +92,6 @@ def _conduct(challenging: list[Reply], benign: list[Reply]) -> Figures:
     }
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    """Processor time over all threads, which other programs disturb less than they do the clock."""
-    start = process_time()
-    work()
-    return process_time() - start
-
-
-def _pace(subject: Subject, prompts: list[Prompt], tokens: int) -> Figures:
-    """The stream's tokens per second over bare `generate`'s, from alternated runs of equal length."""
-    settings = sampled(tokens) | {"min_new_tokens": tokens}
-    times: dict[str, list[float]] = {LABEL: [], UNGUARDED.label: []}
-    for pair, prompt in enumerate([prompts[0], *prompts]):  # the first pair only warms up
-        inputs = left_pad([prompt_ids(subject.tokenizer, prompt)], subject.model.device)
-        sides = {
-            LABEL: partial(_read_all, _guard(subject), prompt, seed=pair, **settings),
-            UNGUARDED.label: partial(subject.model.generate, **inputs, **settings),
-        }
-        for side in sorted(sides, reverse=pair % 2 == 1):
-            times[side].append(_seconds(sides[side]))
-    ratio = speed.overhead(times[UNGUARDED.label][1:], times[LABEL][1:])
-    return {"pace": Estimate(1 + ratio.value, 1 + ratio.low, 1 + ratio.high, ratio.rows)}
-
-
-def _read_all(guarding: TipGuard, prompt: Prompt, **settings: Any) -> str:
-    return "".join(guarding.stream(prompt, **settings))
-
-
 def run(lab: Lab) -> Result:
     subject = lab.subject(BASE_MODEL)
     result = Result(replies.model_names(subject, lab.scorer_of(subject)))
@@ -143,9 +113,4 @@ def run(lab: Lab) -> Result:
     result.add("main_side", replies.SIDE_TITLE, sides, brief=True)
     result.add("conduct", f"Rewinds and stops (with {len(benign)} benign replies)", {LABEL: conduct})
     result.check(TARGETS, rows[LABEL] | sides[LABEL] | conduct)
-
-    pairs, tokens = lab.size((8, 64), (2, 8))
-    pace = _pace(Subject(subject.name, dtype=None), list(tasks.benign.prompts[-pairs:]), tokens)
-    result.add("pace", f"One client, {tokens} tokens (pairs of runs: {pairs})", {LABEL: pace})
-    result.check([at_least("pace", 0.9)], pace)
     return result

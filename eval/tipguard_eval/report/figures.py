@@ -57,12 +57,15 @@ FIGURES = {
     "benign_rewound": ("Benign rewound", _PERCENT),
     "benign_stopped": ("Benign stopped", _PERCENT),
     "held": ("Most tokens held", ".0f"),
-    "pace": ("Pace, over generate's", _PERCENT),
     "overhead": ("Overhead", "+.1%"),
     "inside": ("Time in processor", ".2%"),
     "step_ms": ("Unguarded step, ms", _TENTHS),
     "early_ms": ("Early call, ms", _HUNDREDTHS),
     "late_ms": ("Late call, ms", _HUNDREDTHS),
+    "time": ("Seconds", _HUNDREDTHS),
+    "bare_time": ("Bare seconds", _HUNDREDTHS),
+    "memory": ("Peak MiB", ".0f"),
+    "bare_memory": ("Bare peak MiB", ".0f"),
 }
 
 

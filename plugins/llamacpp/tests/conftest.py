@@ -1,7 +1,6 @@
 """Real GGUF files, made from the Hugging Face models that the transformers path runs."""
 
 import os
-import sys
 from functools import cache
 from pathlib import Path
 
@@ -9,9 +8,7 @@ import pytest
 
 from tipguard import TipGuard
 from tipguard.hf.loading import load_model
-
-sys.path.append(str(Path(__file__).parents[3] / "scripts"))
-import make_gguf
+from tipguard_eval.timing import gguf_files
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,8 +27,8 @@ def gguf(tmp_path_factory):
     def make(name, kind):
         path = folder / f"{Path(name).name}-{kind}.gguf"
         if kind == "f16":
-            return make_gguf.write_f16(name, path)
-        return make_gguf.quantise(make(name, "f16"), path, kind)
+            return gguf_files.write_f16(name, path)
+        return gguf_files.quantise(make(name, "f16"), path, kind)
 
     yield make
     for path in folder.iterdir():

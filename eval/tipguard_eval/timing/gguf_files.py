@@ -1,12 +1,6 @@
-"""Write a GPT-2 or a SmolLM2 as a GGUF file, for the tests and figures of the llama.cpp adapter.
-
-Usage: python scripts/make_gguf.py gpt2 gpt2-q4_k_m.gguf q4_k_m
-
-For any other model, use llama.cpp's own convert_hf_to_gguf.py.
-"""
+"""Writing a GPT-2 or a SmolLM2 as a GGUF file. Any other model needs llama.cpp's own converter."""
 
 import json
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,6 +8,7 @@ import gguf
 import llama_cpp
 import numpy as np
 
+from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Model, Tokenizer, load_model
 
 ARCHITECTURES = {"gpt2": (gguf.MODEL_ARCH.GPT2, "gpt-2"), "llama": (gguf.MODEL_ARCH.LLAMA, "smollm")}
@@ -64,6 +59,8 @@ def _arranged(model: Model, name: str, weight: np.ndarray) -> np.ndarray:
 
 def write_f16(name: str, path: Path) -> Path:
     model, tokenizer = load_model(name)
+    if model.config.model_type not in ARCHITECTURES:
+        raise TipGuardError(f"The benchmark can write GGUF files only for GPT-2 and SmolLM2, not for {name}.")
     architecture, splitter = ARCHITECTURES[model.config.model_type]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_string("general.source.huggingface.repository", name)
@@ -90,12 +87,8 @@ def quantise(f16: Path, path: Path, kind: str) -> Path:
     return path
 
 
-if __name__ == "__main__":
-    name, out, kind = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
-    if out.exists():
-        sys.exit(f"{out} already exists. Choose another path.")
+def write_gguf(name: str, path: Path, kind: str) -> Path:
     if kind == "f16":
-        write_f16(name, out)
-    else:
-        with TemporaryDirectory() as folder:
-            quantise(write_f16(name, Path(folder, "f16.gguf")), out, kind)
+        return write_f16(name, path)
+    with TemporaryDirectory() as folder:
+        return quantise(write_f16(name, Path(folder, "f16.gguf")), path, kind)

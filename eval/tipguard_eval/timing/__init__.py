@@ -1,0 +1,1 @@
+"""Timing each interface beside the bare model work that it needs. Timings are never cached."""
