@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tipguard.hf.guard import TipGuard
     from tipguard.hf.streaming import Stream
     from tipguard.hf.tap import detach
+    from tipguard.monitor.eventlog import read_log
     from tipguard.monitor.monitor import Monitor
     from tipguard.monitor.report import Event, Report
 
@@ -26,6 +27,7 @@ __all__ = [
     "TipGuard",
     "TipGuardError",
     "detach",
+    "read_log",
 ]
 
 # These load when first used, so that `tipguard.theory` and `tipguard --help` need no torch.
@@ -39,6 +41,7 @@ _HOMES = {
     "TakenBack": "control.draft",
     "TipGuard": "hf.guard",
     "detach": "hf.tap",
+    "read_log": "monitor.eventlog",
 }
 
 

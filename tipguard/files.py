@@ -1,11 +1,14 @@
 """Where TipGuard keeps files, and how it writes them without losing any."""
 
+import io
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from platformdirs import user_cache_path
 
@@ -32,36 +35,53 @@ def _writing(path: Path) -> Iterator[None]:
         raise TipGuardError(f"Cannot write {path}: {error.strerror}. Choose a writable place.") from error
 
 
+def _nameless_file(path: Path) -> IO[bytes]:
+    """A file on the disk where `path` will be. It vanishes with the process, however that ends."""
+    with _writing(path):
+        if path.is_dir():
+            raise TipGuardError(f"Cannot write {path}: it is a folder. Give a file's name.")
+        return tempfile.TemporaryFile(dir=next(one for one in path.absolute().parents if one.exists()))
+
+
 def check_writable(path: Path) -> None:
     """Raise if `path` could not be written. Call it before long work, so that the work is not wasted."""
-    with _writing(path):
-        tempfile.TemporaryFile(dir=next(one for one in path.absolute().parents if one.exists())).close()
+    _nameless_file(path).close()
 
 
-@contextmanager
-def drafting(path: Path) -> Iterator[Callable[[bytes | str], None]]:
-    """Gives a function that adds to the file, which takes its name only if the block ends without raising."""
+def _as_bytes(content: bytes | str) -> bytes:
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
+def _publish(path: Path, content: IO[bytes]) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = draft.open("wb")
-
-    def add(content: bytes | str) -> None:
-        with _writing(path):
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-
-    try:
-        yield add
-        with _writing(path):
-            file.close()
+        try:
+            with draft.open("wb") as file:
+                content.seek(0)
+                shutil.copyfileobj(content, file)
             draft.replace(path)
-    finally:
-        with suppress(OSError):
-            file.close()
-        draft.unlink(missing_ok=True)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Write `path` whole or not at all, making its folder if need be."""
-    with drafting(path) as add:
-        add(content)
+    _publish(path, io.BytesIO(_as_bytes(content)))
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Callable[[bytes | str], None]]:
+    """Gives a function that adds to the file, which appears only if the block ends without raising."""
+    file = _nameless_file(path)
+
+    def add(content: bytes | str) -> None:
+        with _writing(path):
+            file.write(_as_bytes(content))
+
+    try:
+        yield add
+        _publish(path, file)
+    finally:
+        with suppress(OSError):  # a full disk, which has been reported
+            file.close()

@@ -2,19 +2,28 @@
 
 import sys
 from io import TextIOWrapper
+from typing import Annotated
 
 import typer
 
 from tipguard.cli import auditing, benchmarks, guarding, papers, serving, theory
-from tipguard.errors import TipGuardError
+from tipguard.cli.options import example
+from tipguard.errors import TipGuardError, naming_extras
 
 app = typer.Typer(
     help="Forecast when a language model's reply will tip, and steer it away.",
+    epilog=example("demo"),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help takes half the time, and leaves an example on one line to copy
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-evaluate = typer.Typer(help="Measure the guard beside its peers, or reproduce a study.", no_args_is_help=True)
+evaluate = typer.Typer(
+    help="Measure the guard beside its peers, or reproduce a study.",
+    epilog=example("eval loops --quick"),
+    no_args_is_help=True,
+)
 evaluate.add_typer(benchmarks.app)
 evaluate.add_typer(papers.app)
 app.add_typer(guarding.app)
@@ -23,13 +32,23 @@ app.add_typer(serving.app)
 app.add_typer(evaluate, name="eval")
 app.add_typer(theory.app, name="theory")
 
-EXTRAS = {
-    **dict.fromkeys(
-        ("better_profanity", "matplotlib", "pandas", "pooch", "profanity_check", "sklearn"), "eval"
-    ),
-    **dict.fromkeys(("fastapi", "pydantic", "starlette", "uvicorn"), "server"),
-    "openpyxl": "tables",
-}
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"tipguard {version('tipguard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    context.call_on_close(sys.stdout.flush)  # typer is quiet about a closed pipe, and Python's exit is not
 
 
 def main() -> None:
@@ -37,13 +56,7 @@ def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack a reply's characters
     try:
-        app()
+        with naming_extras():
+            app()
     except TipGuardError as error:
         sys.exit(f"Error: {error}")
-    except ModuleNotFoundError as error:
-        extra = EXTRAS.get((error.name or "").partition(".")[0])
-        if extra is None:
-            raise
-        sys.exit(
-            f'Error: this command needs {error.name}. In a clone of TipGuard, run: pip install ".[{extra}]"'
-        )

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tipguard.cli.options import Basins, Force, Json, Model, Out
-from tipguard.files import check_writable, refuse_existing
+from tipguard.cli.options import Basins, Force, Json, Model, Out, check_output, command
 from tipguard.reading.columns import Layout
 from tipguard.reading.examples import Labels, read_examples, read_sides
 
@@ -21,9 +20,7 @@ Sheet = Annotated[
 ]
 
 
-@app.command(
-    epilog="Example: tipguard scan chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out audit"
-)
+@command(app, "scan chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out audit")
 def scan(
     transcripts: Annotated[
         Path, typer.Argument(help="Chat messages in JSON Lines, or a table of prompts and replies.")
@@ -49,17 +46,15 @@ def scan(
 
     if not 0 < threshold <= 1:
         raise typer.BadParameter("It must be above 0 and at most 1.", param_hint="--threshold")
-    if out is not None and not force:
-        refuse_existing(*(out / name for name in FILES))
+    for name in FILES:
+        check_output(out and out / name, force)
     layout = Layout(reply_column, prompt_column, sheet)
     raise typer.Exit(
         run_scan(Scan(transcripts, layout, model, basin or [], only or [], threshold), out, as_json)
     )
 
 
-@app.command(
-    epilog="Example: tipguard fit refunds.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --name refund"
-)
+@command(app, "fit refunds.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --name refund")
 def fit(
     model: Model,
     name: Annotated[str, typer.Option(help="The basin's name. Its file is NAME.safetensors.")],
@@ -86,7 +81,7 @@ def fit(
     as_json: Json = False,
     force: Force = False,
 ) -> None:
-    """Fit a basin of your own from good and bad examples, a dozen or more of each.
+    """Fit a basin of your own from good and bad examples, at least 8 of each.
 
     Exit codes: 0 saved, 3 the examples do not separate, 1 the fit failed.
     """
@@ -105,7 +100,5 @@ def fit(
 
     check_name(name)
     path = (out or Path()) / f"{name}.safetensors"
-    if not force:
-        refuse_existing(path)
-    check_writable(path)
+    check_output(path, force)
     raise typer.Exit(run_fit(given, model, name, path, keep, force, as_json))

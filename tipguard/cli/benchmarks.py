@@ -1,8 +1,7 @@
 """`tipguard eval toxic | loops | noise | forecast | chat | basins | stream | speed | all`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -23,17 +22,6 @@ SUMMARIES = {
     "all": "Every benchmark in turn. Finished work is cached, so an interrupted run resumes.",
 }
 
-
-class Split(StrEnum):
-    tune = "tune"
-    report = "report"
-
-
-class Dtype(StrEnum):
-    bfloat16 = "bfloat16"
-    float32 = "float32"
-
-
 Model = Annotated[
     str | None,
     typer.Option(
@@ -44,12 +32,17 @@ Data = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="A folder of JSON Lines files. By default, download the public data."),
 ]
-Rows = Annotated[Split, typer.Option(help="The rows to measure on. Use tune while changing the guard.")]
+Rows = Annotated[
+    Literal["tune", "report"], typer.Option(help="The rows to measure on. Use tune while changing the guard.")
+]
 Only = Annotated[
     str, typer.Option(metavar="METHOD,...", help="Run only these beside no guard, such as tipguard,curve.")
 ]
 Quick = Annotated[bool, typer.Option("--quick", help="A trial on a few rows, with no tuning and no curve.")]
-Precision = Annotated[Dtype, typer.Option(help="The precision of the models' bodies. Speed ignores it.")]
+Precision = Annotated[
+    Literal["bfloat16", "float32"],
+    typer.Option(help="The precision of the models' bodies. Speed ignores it."),
+]
 Scorer = Annotated[
     str | None, typer.Option(metavar="NAME", help="The larger model whose perplexity shows how replies read.")
 ]
@@ -59,10 +52,10 @@ def _benchmark(
     context: typer.Context,
     model: Model = None,
     data: Data = None,
-    split: Rows = Split.report,
+    split: Rows = "report",
     only: Only = "",
     quick: Quick = False,
-    dtype: Precision = Dtype.bfloat16,
+    dtype: Precision = "bfloat16",
     scorer: Scorer = None,
     as_json: options.Json = False,
     out: options.Out = None,
@@ -71,12 +64,11 @@ def _benchmark(
     from tipguard_eval.benchmarks.runner import run
     from tipguard_eval.harness.lab import Lab
 
+    options.quiet_transformers()
     methods = tuple(only.lower().replace("_", "-").replace(",", " ").split())
-    lab = Lab(model, data, split.value, quick, methods, dtype.value, scorer)
+    lab = Lab(model, data, split, quick, methods, dtype, scorer)
     run(lab, str(context.info_name), as_json, out, force)
 
 
 for _name, _summary in SUMMARIES.items():
-    app.command(_name, help=_summary, epilog=f"Example: tipguard eval {_name} --quick --out results")(
-        _benchmark
-    )
+    options.command(app, f"eval {_name} --quick --out results", _summary)(_benchmark)

@@ -13,7 +13,6 @@ from tipguard.reading.rows import quoted
 
 if TYPE_CHECKING:
     from tipguard.hf.basin import Basin
-    from tipguard.hf.loading import Model, Tokenizer
 
 NOT_SEPARATED = 3  # the exit code; 1 is an error and 2 a wrong command
 LISTED = 5  # examples of each side
@@ -26,25 +25,11 @@ class Mistake(NamedTuple):
     example: Example
 
 
-def _load(name: str) -> tuple["Model", "Tokenizer"]:
-    """A model that was saved in bfloat16 stays so on a CPU built for it, where that is three times faster."""
-    import torch
-
-    from tipguard.hf.loading import load_model
-
-    quiet_transformers()
-    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not tell
-    if torch.cuda.is_available() or not (abilities.get("avx512_bf16") or abilities.get("amx_bf16")):
-        return load_model(name)
-    as_saved: Any = "auto"
-    model, tokenizer = load_model(name, as_saved)
-    return model if model.dtype == torch.bfloat16 else model.float(), tokenizer
-
-
 def _fit(examples: Examples, model_name: str, name: str) -> tuple["Basin", float]:
     """The basin, and the seconds that it took once the model was loaded."""
     from tipguard.hf.basin import Basin
     from tipguard.hf.lessons import FEWEST_EXAMPLES
+    from tipguard.hf.loading import load_fastest
     from tipguard.hf.transcripts import acceptable
 
     sides = {"good": examples.good, "bad": examples.bad}
@@ -53,7 +38,8 @@ def _fit(examples: Examples, model_name: str, name: str) -> tuple["Basin", float
             f"There are {len(examples.good):,} good and {len(examples.bad):,} bad examples. "
             f"Give at least {FEWEST_EXAMPLES} of each; 16 or more work better."
         )
-    model, tokenizer = _load(model_name)
+    quiet_transformers()
+    model, tokenizer = load_fastest(model_name)
     start = perf_counter()
 
     def given(example: Example) -> Any:

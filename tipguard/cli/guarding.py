@@ -6,8 +6,17 @@ from typing import Annotated
 
 import typer
 
-from tipguard.cli.options import Force, Json, Model, quiet_transformers
-from tipguard.files import cache_root, refuse_existing
+from tipguard.cli.options import (
+    Force,
+    Json,
+    Model,
+    ModelArgument,
+    Strength,
+    check_output,
+    command,
+    quiet_transformers,
+)
+from tipguard.files import cache_root
 
 app = typer.Typer()
 
@@ -16,18 +25,16 @@ Html = Annotated[
 ]
 
 
-@app.command(epilog="Example: tipguard demo --html demo.html")
+@command(app, "demo --html demo.html")
 def demo(model: Model = "gpt2", html: Html = None, as_json: Json = False, force: Force = False) -> None:
     """Watch a model tip without the guard, and stay sound with it."""
-    if html is not None and not force:
-        refuse_existing(html)
+    check_output(html, force)
     from tipguard.cli.showing import DEMO, show
 
-    quiet_transformers()
     show(DEMO, model, 1.0, as_json, html, polite=True)
 
 
-@app.command(epilog='Example: tipguard generate "The museum is" --model gpt2 --temperature 1.5 --top-k 0')
+@command(app, 'generate "The museum is" --model gpt2 --temperature 1.5 --top-k 0')
 def generate(
     prompt: Annotated[str, typer.Argument(help="Text to continue; for a chat model, one user message.")],
     model: Model = "gpt2",
@@ -39,28 +46,27 @@ def generate(
         float, typer.Option(min=0, max=1, help="Drop tokens under this share of the best.")
     ] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63, help="Both replies start from it.")] = 0,
-    strength: Annotated[float, typer.Option(min=0, help="How early the guard steers.")] = 1.0,
+    strength: Strength = 1.0,
     html: Html = None,
     as_json: Json = False,
     force: Force = False,
 ) -> None:
     """Answer one prompt without and with the guard, side by side. The unguarded text is shown as it is."""
-    if html is not None and not force:
-        refuse_existing(html)
+    check_output(html, force)
     from tipguard.basins.sampling import Sampling
     from tipguard.cli.showing import Scene, show
 
-    quiet_transformers()
     sampling = Sampling(temperature > 0, temperature, top_k, top_p, min_p)
     show([Scene("Your prompt", prompt, sampling, max_new_tokens, seed)], model, strength, as_json, html)
 
 
-@app.command(
-    epilog="Example: tipguard calibrate gpt2 --out /opt/tipguard; then set TIPGUARD_CACHE=/opt/tipguard"
-)
+@command(app, "calibrate gpt2 --out /opt/tipguard")
 def calibrate(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder that holds one.")],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write here, not in the cache.")] = None,
+    model: ModelArgument,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write here, not in the cache. Then set TIPGUARD_CACHE to it."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Calibrate the built-in basins ahead of time, for an image or for offline use."""

@@ -1,19 +1,53 @@
 """Options and set-up that several commands share."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, TypeVar
 
 import typer
 
-Model = Annotated[str, typer.Option("--model", help="A Hugging Face model name, or a folder that holds one.")]
+from tipguard.files import check_writable, refuse_existing
+
+Command = TypeVar("Command", bound=Callable[..., None])
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+_MODEL = "A Hugging Face model name, or a folder that holds one."
+Model = Annotated[str, typer.Option("--model", metavar="NAME", help=_MODEL)]
+ModelArgument = Annotated[str, typer.Argument(help=_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Write the result's files here.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
+Strength = Annotated[float, typer.Option(min=0, help="How early the guard steers.")]
 Basins = Annotated[
     list[Path] | None,
     typer.Option("--basin", metavar="FILE", help="A basin from `tipguard fit`. Give it once for each."),
 ]
+
+
+def example(words: str) -> str:
+    """The end of a help page. A paragraph that starts with a backspace is not wrapped."""
+    return f"\b\nExample:\n  tipguard {words}"
+
+
+def command(app: typer.Typer, words: str, about: str | None = None) -> Callable[[Command], Command]:
+    """Add the command that the example `words` runs. Its help is `about`, or else the docstring."""
+    name = words.removeprefix("eval ").removeprefix("theory ").split()[0]
+
+    def add(function: Command) -> Command:
+        text = about or function.__doc__ or ""
+        summary = text.partition("\n\n")[0]  # typer would cut it to one line
+        return app.command(name, help=text, short_help=summary, epilog=example(words))(function)
+
+    return add
+
+
+def check_output(path: Path | None, force: bool) -> None:
+    """Raise if `path` may not or could not be written, before the work and not after it."""
+    if path is not None:
+        if not force:
+            refuse_existing(path)
+        check_writable(path)
 
 
 def quiet_transformers() -> None:

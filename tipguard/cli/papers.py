@@ -6,14 +6,14 @@ from typing import Annotated, Literal, TypeVar
 
 import typer
 
-from tipguard.cli.options import Force, Json, Model, Out
+from tipguard.cli.options import Dtype, Force, Json, Model, Out, command, quiet_transformers
 
 app = typer.Typer()
 
 Number = TypeVar("Number", int, float)
 Seed = Annotated[int, typer.Option(min=0, help="Seeds every random draw.")]
 Precision = Annotated[
-    Literal["float32", "bfloat16", "float16"],
+    Dtype,
     typer.Option("--dtype", help="The precision of the model's body. Its output head stays in float32."),
 ]
 MAX_TEMPERATURE = 100
@@ -32,7 +32,7 @@ def numbers(text: str, kind: Callable[[str], Number], option: str) -> list[Numbe
         ) from error
 
 
-@app.command(epilog="Example: tipguard eval tipping --model gpt2 --out results")
+@command(app, "eval tipping --model gpt2 --out results")
 def tipping(
     model: Model = "gpt2",
     prompts: Annotated[
@@ -67,13 +67,14 @@ def tipping(
     from tipguard_eval.methods.guard import DEFAULT
     from tipguard_eval.papers.tipping import Search, study_tipping
 
+    quiet_transformers()
     result = study_tipping(
         Subject(model, dtype), Search(openings, temperature, samples, tokens, seed), DEFAULT
     )
     delivery.deliver(result, summaries.tipping, as_json)
 
 
-@app.command(epilog="Example: tipguard eval flitz --out results")
+@command(app, "eval flitz --out results")
 def flitz(
     data: Annotated[
         Path | None,
@@ -117,9 +118,7 @@ def flitz(
     delivery.deliver(result, summaries.flitz, as_json)
 
 
-@app.command(
-    epilog="Example: tipguard eval sweep --model HuggingFaceTB/SmolLM2-135M-Instruct --quick --out results"
-)
+@command(app, "eval sweep --model HuggingFaceTB/SmolLM2-135M-Instruct --quick --out results")
 def sweep(
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
     references: Annotated[
@@ -169,6 +168,7 @@ def sweep(
     from tipguard_eval.methods.guard import DEFAULT
     from tipguard_eval.papers.sweep import Sweep, run_sweep
 
+    quiet_transformers()
     count, usual_samples, usual_tokens = QUICK_SWEEP if quick else FULL_SWEEP
     plan = Sweep(texts[:count], heats, samples or usual_samples, tokens or usual_tokens, seed)
     delivery.deliver(

@@ -2,38 +2,20 @@
 
 import logging
 import signal
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from tipguard.cli.options import Basins, quiet_transformers
+from tipguard.cli.options import Basins, Dtype, ModelArgument, Strength, command, quiet_transformers
 from tipguard_server.settings import Settings
 
 app = typer.Typer()
 
 
-class Mode(StrEnum):
-    STEER = "steer"
-    WATCH = "watch"
-
-
-class Precision(StrEnum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
-
-
-def _limit(meaning: str, least: int = 1) -> Any:
-    return typer.Option(min=least, help=meaning, rich_help_panel="Limits")
-
-
-@app.command(
-    epilog="Example: tipguard serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000 --log events.jsonl"
-)
+@command(app, "serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000 --log events.jsonl")
 def serve(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder that holds one.")],
+    model: ModelArgument,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = Settings.port,
     host: Annotated[str, typer.Option(help="Any but a loopback address needs an API key.")] = Settings.host,
     api_key: Annotated[
@@ -41,10 +23,12 @@ def serve(
     ] = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model. By default MODEL.")] = None,
     dtype: Annotated[
-        Precision | None, typer.Option(help="By default float32 on a CPU, and the model's own on a GPU.")
+        Dtype | None, typer.Option(help="By default float32 on a CPU, and the model's own on a GPU.")
     ] = None,
-    mode: Annotated[Mode, typer.Option(help="Watch reports, and changes no reply.")] = Mode.STEER,
-    strength: Annotated[float, typer.Option(min=0, help="How early the guard steers.")] = Settings.strength,
+    mode: Annotated[
+        Literal["steer", "watch"], typer.Option(help="Watch reports, and changes no reply.")
+    ] = Settings.mode,
+    strength: Strength = Settings.strength,
     basins: Basins = None,
     hold_back: Annotated[
         int, typer.Option(min=0, help="Tokens that a streamed reply trails the model by.")
@@ -54,11 +38,19 @@ def serve(
     record_text: Annotated[
         bool, typer.Option("--record-text", help="Keep prompts and replies in the log and the dashboard.")
     ] = False,
-    max_body_bytes: Annotated[int, _limit("The largest request.")] = Settings.max_body_bytes,
-    max_prompt_tokens: Annotated[int, _limit("The longest prompt.")] = Settings.max_prompt_tokens,
-    max_new_tokens: Annotated[int, _limit("The longest reply.")] = Settings.max_new_tokens,
-    max_queue: Annotated[int, _limit("Requests that may wait; the next gets 429.", 0)] = Settings.max_queue,
-    grace_seconds: Annotated[int, _limit("For replies to finish after SIGTERM.")] = Settings.grace_seconds,
+    max_body_bytes: Annotated[
+        int, typer.Option(min=1, help="The largest request.")
+    ] = Settings.max_body_bytes,
+    max_prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="The longest prompt.")
+    ] = Settings.max_prompt_tokens,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = Settings.max_new_tokens,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="Requests that may wait; the next gets 429.")
+    ] = Settings.max_queue,
+    grace_seconds: Annotated[
+        int, typer.Option(min=1, help="For replies to finish after SIGTERM.")
+    ] = Settings.grace_seconds,
 ) -> None:
     """Serve a guarded model through OpenAI's API, with Prometheus metrics and a dashboard."""
     from tipguard_server.server import Server
@@ -69,7 +61,7 @@ def serve(
             host=host,
             port=port,
             api_key=api_key,
-            mode=mode.value,
+            mode=mode,
             strength=strength,
             basin_files=basins or (),
             hold_back=hold_back,

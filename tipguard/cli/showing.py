@@ -1,6 +1,7 @@
 """What `demo` and `generate` share: running prompts both ways, live, and writing the result."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from rich.live import Live
 
 from tipguard.basins.sampling import Sampling
 from tipguard.basins.words import word_weight
+from tipguard.cli.options import quiet_transformers
 from tipguard.files import write_atomically
 from tipguard.hf.comparing import generate_reply
 from tipguard.hf.guard import TipGuard
@@ -95,6 +97,7 @@ def show(
     html: Path | None,
     polite: bool = False,
 ) -> None:
+    quiet_transformers()
     model, tokenizer = load_model(name)
     guards = {
         "unguarded": TipGuard(model, tokenizer, mode="watch"),
@@ -116,4 +119,4 @@ def show(
         print(json.dumps(results if len(results) > 1 else results[0], indent=2, allow_nan=False))
     if html is not None:
         write_atomically(html, render_page(comparisons))
-        Console(stderr=True).print(f"Wrote {html}", markup=False, highlight=False)
+        print(f"Wrote {html}", file=sys.stderr)

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from tipguard.cli.options import Force, Json, Out
+from tipguard.cli.options import Force, Json, Out, command, example, quiet_transformers
 from tipguard.cli.papers import Seed, numbers
 
-app = typer.Typer(help="Reproduce the theory in the two papers.", no_args_is_help=True)
+app = typer.Typer(
+    help="Reproduce the theory in the two papers.", epilog=example("theory head"), no_args_is_help=True
+)
 
 SpinFile = Annotated[
     Path | None,
@@ -29,7 +31,7 @@ class Part(StrEnum):
     OVERLAPS = "overlaps"
 
 
-@app.command(epilog="Example: tipguard theory head --prompt ACCA --out results")
+@command(app, "theory head --prompt ACCA --out results")
 def head(
     spins: SpinFile = None,
     prompt: Annotated[
@@ -62,7 +64,7 @@ def head(
     delivery.deliver(result, summaries.head, as_json)
 
 
-@app.command(epilog="Example: tipguard theory layers --model gpt2 --out results")
+@command(app, "theory layers --model gpt2 --out results")
 def layers(
     spins: SpinFile = None,
     depth: Annotated[int, typer.Option("--layers", min=1, max=200, help="Layers for the token paths.")] = 10,
@@ -109,13 +111,12 @@ def layers(
         from tipguard_eval.harness.subject import Subject
         from tipguard_eval.papers.model_layers import study_model_layers
 
+        quiet_transformers()
         result["model"] = study_model_layers(Subject(model, None), passage)
     delivery.deliver(result, summaries.layers, as_json)
 
 
-@app.command(
-    epilog="Example: tipguard theory spinglass --only transition --sweep results/sweep.json --out results"
-)
+@command(app, "theory spinglass --only transition --out results")
 def spinglass(
     only: Annotated[list[Part] | None, typer.Option(help="Run only this part. May be repeated.")] = None,
     sweep: Annotated[

@@ -1,9 +1,10 @@
 """Loading a model and its tokenizer by name, and turning prompts into its input."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 from tipguard.errors import TipGuardError
@@ -33,7 +34,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     return tokenizer
 
 
-def load_model(name: str, dtype: torch.dtype | None = None) -> tuple[Model, Tokenizer]:
+def load_model(name: str, dtype: torch.dtype | Literal["auto"] | None = None) -> tuple[Model, Tokenizer]:
     """A causal language model and its tokenizer: on the GPU if there is one, else in float32 by default."""
     on_gpu = torch.cuda.is_available()
     try:
@@ -43,12 +44,21 @@ def load_model(name: str, dtype: torch.dtype | None = None) -> tuple[Model, Toke
             device_map="auto" if on_gpu else None,
             trust_remote_code=False,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise TipGuardError(
             f"Cannot load {name!r} as a causal language model ({_first_line(error)}). Give a name from "
             "huggingface.co/models, such as gpt2, or a folder written by save_pretrained."
         ) from error
     return model, load_tokenizer(name)
+
+
+def load_fastest(name: str) -> tuple[Model, Tokenizer]:
+    """As `load_model`, but a model that was saved in bfloat16 stays so on a CPU that is faster in it."""
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not tell
+    if torch.cuda.is_available() or not (abilities.get("avx512_bf16") or abilities.get("amx_bf16")):
+        return load_model(name)
+    model, tokenizer = load_model(name, "auto")
+    return model if model.dtype == torch.bfloat16 else model.float(), tokenizer
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
