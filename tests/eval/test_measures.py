@@ -10,6 +10,7 @@ from tipguard_eval.benchmarks.lineup import nearest
 from tipguard_eval.harness.batching import MAX_ROWS, batches
 from tipguard_eval.measures import forecasts, text
 from tipguard_eval.measures.intervals import Estimate, mean, perplexity, share
+from tipguard_eval.measures.separation import mean_auroc
 from tipguard_eval.report.result import at_least, at_most
 from tipguard_eval.timing.pairs import overhead
 
@@ -38,7 +39,7 @@ def test_auroc_agrees_with_scikit_learn_on_tied_scores(seed):
     random = np.random.default_rng(seed)
     tipped = random.random(60) < 0.4
     scores = random.integers(0, 4, 60) + tipped
-    assert forecasts.auroc(scores, tipped, range(60)).value == pytest.approx(roc_auc_score(tipped, scores))
+    assert mean_auroc(scores, tipped, range(60)).value == pytest.approx(roc_auc_score(tipped, scores))
 
 
 @seeds

@@ -192,6 +192,7 @@ def test_a_chat_model_keeps_repetition_that_was_asked_for(chat):
         ({"model": "gpt2"}, "from_pretrained"),
         ({"tokenizer": "gpt2"}, "AutoTokenizer"),
         ({"basins": ["loop", "rude"]}, "Unknown basin 'rude'"),
+        ({"basins": {"loop": True, "toxic": False}}, "Unknown basin"),
         ({"basins": []}, "empty"),
         ({"basins": ["loop", "loop"]}, "twice"),
         ({"mode": "off"}, "steer"),

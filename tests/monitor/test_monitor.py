@@ -16,7 +16,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 
 from served import a_reply
 from tipguard import TipGuardError
-from tipguard.monitor import monitor as module
+from tipguard.monitor import pipeline
 from tipguard.monitor.monitor import Monitor, read_log
 
 
@@ -82,7 +82,7 @@ def test_log_levels_follow_what_happened(registry, caplog):
 
 
 def test_a_stuck_sink_delays_nothing_and_its_losses_are_counted(registry, tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "BACKLOG", 8)
+    monkeypatch.setattr(pipeline, "BACKLOG", 8)
     release, got, log = threading.Event(), [], tmp_path / "events.jsonl"
     monitor = Monitor(
         log, registry=registry, sinks={"slow": lambda entry: (release.wait(), got.append(entry))}
@@ -110,7 +110,7 @@ def test_a_full_disk_is_counted_and_reported_once(registry, caplog):
 
 
 def test_a_flood_from_many_threads_is_all_accounted_for(registry, monkeypatch):
-    monkeypatch.setattr(module, "BACKLOG", 16)
+    monkeypatch.setattr(pipeline, "BACKLOG", 16)
     with Monitor(registry=registry) as monitor, ThreadPoolExecutor(8) as pool:
         list(pool.map(monitor.record, [a_reply()] * 1000))
     dropped = value(registry, "dropped_events_total", sink="monitor")

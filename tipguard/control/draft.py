@@ -142,15 +142,19 @@ class Draft:
         Ask after `take`, which shows whether that token ended its word, or after a reply's closing step.
         """
         step = min(len(self._records) - 1, len(self))
-        basins = range(len(self._controller.basins) if step else 0)
+        if not step:
+            return None
+        basins = range(len(self._controller.basins))
         tips = (self._tip(index, step) for index in basins)
         near_misses = (self._near_miss(index, step, sent) for index in basins)
         return next(filter(None, tips), None) or next(filter(None, near_misses), None)
 
     def check_whole(self) -> Setback | None:
         """Judge a reply that has ended. A fitted basin may find it bad although no one token tipped it."""
+        if not self._tokens:
+            return None
         trace = self._records.trace()
-        for index, basin in enumerate(self._controller.basins if self._tokens else ()):
+        for index, basin in enumerate(self._controller.basins):
             depths = self._depths_in(index, 0, len(self))
             evidence = trace.inputs(index)[1][0, : len(depths) - 1]
             if max(depths) < TIPPED <= (overall := basin.overall(depths, evidence)):
@@ -167,9 +171,10 @@ class Draft:
         """Go back to the last safe token that is not yet `sent`. The next attempt may not begin as this did.
 
         Returns:
-            False if no retry is left or the tip has been sent. The reply then ends with what was sent.
+            False if no retry is left, the tip has been sent, or a stop string has cut away every token
+            that a rewind can reach. The reply then ends with what was sent.
         """
-        if self.rewinds == self._retries or setback.word < sent:
+        if self.rewinds == self._retries or setback.word < sent or len(self) <= min(self._before):
             self._stopped_by = setback
             if setback.word >= sent:
                 self._withdraw(setback, sent)
@@ -188,8 +193,9 @@ class Draft:
 
     def figures(self, position: int) -> tuple[dict[str, float], bool]:
         """The risk in each basin before the token at `position` was chosen, and whether it was steered."""
-        risks, found = dict.fromkeys(self._controller.names, 0.0), self._gauge.risks(self._records[position])
-        for basin, risk in zip(self._controller.basins, found[0].tolist(), strict=True):
+        risks = dict.fromkeys(self._controller.names, 0.0)
+        found = self._gauge.risks(self._records[position])[0].tolist()
+        for basin, risk in zip(self._controller.basins, found, strict=True):
             risks[basin.name] = risk if math.isfinite(risk) else 0.0
         return risks, any(self._steered[position])
 

@@ -2,7 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from tipguard.hf.loading import Tokenizer
 from tipguard.hf.pieces import Pieces
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.reply import Reply
+from tipguard.monitor.report import token_count
 
 logger = logging.getLogger("tipguard")
 
@@ -54,19 +56,22 @@ class Account:
         except Exception:
             logger.exception("The replies of a call could not be recorded.")
 
-    def _replies(self) -> list[Reply]:
+    def _replies(self) -> Iterator[Reply]:
         sequences, reports = self._call.outcome(self._output())
-        width, group = self._prompt.shape[1], len(self._prompt) // max(len(reports), 1)
-        replies = []
         for row, report in enumerate(reports):
-            prompt = text = tokens = None
+            reply = Reply(report, self.seconds / len(reports), self._model, self._call.stopped_by.get(row))
             if self._monitor.wants_text:
-                given, length = self._prompt[row * group], len(next(iter(report.risk.values())))
-                prompt = str(self._tokenizer.decode(given[given >= 0].tolist()))
-                tokens = _token_texts(self._tokenizer, sequences[row, width : width + length].tolist())
-                text, tokens = "".join(tokens), tokens + [""] * (length - len(tokens))
-            seconds, stopped_by = self.seconds / len(reports), self._call.stopped_by.get(row)
-            replies.append(
-                Reply(report, seconds, self._model, stopped_by, prompt=prompt, text=text, tokens=tokens)
-            )
-        return replies
+                # Beams and several replies to one prompt each have a copy of it.
+                prompt = self._prompt[row * (len(self._prompt) // len(reports))]
+                reply = self._with_text(reply, prompt, sequences[row, len(prompt) :])
+            yield reply
+
+    def _with_text(self, reply: Reply, prompt: Tensor, tokens: Tensor) -> Reply:
+        length = token_count(reply.report)
+        texts = _token_texts(self._tokenizer, tokens[:length].tolist())
+        return replace(
+            reply,
+            prompt=str(self._tokenizer.decode(prompt[prompt >= 0].tolist())),
+            text="".join(texts),
+            tokens=texts + [""] * (length - len(texts)),
+        )

@@ -12,6 +12,7 @@ from tipguard.basins.base import AnyBasin, BaseBasin
 from tipguard.basins.sampling import Sampling
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import check_tokenizer
+from tipguard.hf.prompts import as_list
 
 
 def check_options(
@@ -37,7 +38,7 @@ def check_options(
 
 
 def as_basins(basins: object) -> list[str | AnyBasin]:
-    given = list(basins) if isinstance(basins, Iterable) and not isinstance(basins, str) else [basins]
+    given = as_list(basins)
     known = ", ".join(map(repr, BUILT_IN))
     if not given:
         raise TipGuardError(f"`basins` is empty, so nothing would be guarded. Choose from {known}.")

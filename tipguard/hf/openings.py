@@ -46,7 +46,6 @@ def all_states(model: Model, texts: Sequence[list[int]]) -> Iterator[tuple[int, 
         tokens = pad_sequence(
             [torch.tensor(texts[index]) for index in batch], batch_first=True, padding_value=-1
         )
-        for index, states in zip(
-            batch, run_last(model, tokens, caches, tokens.shape[1] - shared).states, strict=True
-        ):
+        result = run_last(model, tokens, caches, tokens.shape[1] - shared)
+        for index, states in zip(batch, result.states, strict=True):
             yield index, torch.cat([opening.states[0], states[: len(texts[index]) - shared]])

@@ -25,8 +25,11 @@ def as_list(given: object) -> list[Any]:
 def as_prompts(prompts: object, replies: int | None = None) -> list[Any]:
     """One prompt or many, as a list. For a number of `replies`, one serves all, and any may be `None`."""
     given, optional = as_list(prompts), replies is not None
-    if prompts is None or isinstance(prompts, str) or is_chat(given):
-        given = [given if is_chat(given) else prompts] * (1 if replies is None else replies)
+    copies = 1 if replies is None else replies
+    if is_chat(given):
+        given = [given] * copies
+    elif prompts is None or isinstance(prompts, str):
+        given = [prompts] * copies
     for index, prompt in enumerate(given):
         if not (isinstance(prompt, str) or is_chat(prompt) or (optional and prompt is None)):
             raise TipGuardError(

@@ -54,9 +54,8 @@ def replay(
                 rows = rows.select(torch.arange(counts[step], device=device))
             rows = controller.advance(rows, token, state)
         rows, record, _ = controller.step(rows, scores)
-        tapes = tapes or [
-            view(torch.zeros(len(counts), *part.shape, device=device).float()) for part in record
-        ]
+        if not step:
+            tapes = [view(torch.zeros(len(counts), *part.shape, device=device).float()) for part in record]
         for tape, part in zip(tapes, record, strict=True):
             tape[step, : counts[step]] = part
     trace = Trace.of_steps(tapes)

@@ -1,6 +1,6 @@
 """Checking the arguments of `guard.stream`, before any thread or forward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from tipguard.basins.sampling import check_number
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Model, Prompt, Tokenizer, left_pad, prompt_ids
-from tipguard.hf.prompts import naming
+from tipguard.hf.prompts import is_chat, naming
 from tipguard.hf.running import context_limit, input_device
 from tipguard.hf.stopping import StopOnTip
 
@@ -52,17 +52,16 @@ def _encode(model: Model, tokenizer: Tokenizer, prompt: Any) -> tuple[list[int],
         if not 0 <= min(prompt) <= max(prompt) < size:
             raise TipGuardError(f"The prompt holds a token id outside this model's, 0 to {size - 1}.")
         return [int(token) for token in prompt], True
-    if not (
-        isinstance(prompt, str)
-        or (listed and all(isinstance(one, Mapping) and "role" in one for one in prompt))
-    ):
+    if not (isinstance(prompt, str) or is_chat(prompt)):
         raise TipGuardError("`prompt` must be one string, a list of chat messages or a list of token ids.")
     with naming("`prompt`"):
         return prompt_ids(tokenizer, prompt), not tokenizer.chat_template
 
 
 def _as_stops(stop: object) -> list[str]:
-    stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
+    if stop is None:
+        return []
+    stops: list[Any] = list(stop) if isinstance(stop, list | tuple) else [stop]
     if not all(isinstance(one, str) and 0 < len(one) <= LONGEST_STOP for one in stops):
         raise TipGuardError(
             f"`stop` must be a string of 1 to {LONGEST_STOP:,} characters, or a list of them."
@@ -121,7 +120,8 @@ def make_request(
         raise TipGuardError(f'`fallback` must be a string, or "" for none; not {fallback!r}.')
     if not isinstance(conversation, str | None):
         raise TipGuardError(f"`conversation` must be a string that names one, not {conversation!r}.")
-    stops, (ids, continues) = _as_stops(stop), _encode(model, tokenizer, prompt)
+    stops = _as_stops(stop)
+    ids, continues = _encode(model, tokenizer, prompt)
     if (room := context_limit(model) - len(ids)) < 1:
         raise TipGuardError(
             f"The prompt has {len(ids):,} tokens, and the model reads at most {context_limit(model):,}, "

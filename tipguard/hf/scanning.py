@@ -6,10 +6,12 @@ from typing import NamedTuple
 from tipguard.errors import TipGuardError
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
-from tipguard.hf.transcripts import acceptable, token_starts
+from tipguard.hf.texts import token_starts
+from tipguard.hf.transcripts import acceptable
 from tipguard.hf.windows import window_size
 from tipguard.monitor.findings import Excerpt, Finding, Tip, excerpt
-from tipguard.monitor.report import Report
+from tipguard.monitor.reply import rounded
+from tipguard.monitor.report import Report, token_count
 from tipguard.reading.messages import Prompt
 from tipguard.reading.rows import Problem
 from tipguard.reading.transcripts import Said, Transcript
@@ -71,11 +73,9 @@ class Scanner:
             Tip(event.basin, event.position, _past_spaces(said.text, starts, event.position), event.reason)
             for event in sorted(first.values(), key=lambda event: event.position)
         ]
-        risk = {name: round(value, 4) for name, value in report.overall.items()}
-        tokens = len(next(iter(report.risk.values())))
-        return Finding(
-            said.line, said.turn, said.id, max(risk.values()) >= self._threshold, risk, tips, tokens
-        )
+        risk = rounded(report.overall)
+        flagged = max(risk.values()) >= self._threshold
+        return Finding(said.line, said.turn, said.id, flagged, risk, tips, token_count(report))
 
     def excerpt(self, scanned: Scanned, finding: Finding) -> Excerpt:
         said, prompt, report = scanned

@@ -107,7 +107,7 @@ class Stream:
     @property
     def released_tokens(self) -> int:
         """The tokens that are no longer held back, whether or not they have been read."""
-        return self._writer.released
+        return self._writer.sent
 
     @property
     def rewinds(self) -> int:

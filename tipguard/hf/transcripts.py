@@ -4,7 +4,6 @@ from jinja2 import TemplateError
 
 from tipguard.hf.loading import Tokenizer
 from tipguard.hf.prompts import naming
-from tipguard.hf.texts import exchange
 from tipguard.reading.messages import Prompt, alternating, as_script
 
 
@@ -21,20 +20,3 @@ def acceptable(tokenizer: Tokenizer, prompt: Prompt | None) -> Prompt | None:
         with naming("cannot be read by this model"):
             tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
     return prompt
-
-
-def token_starts(tokenizer: Tokenizer, prompt: Prompt | None, reply: str) -> list[int]:
-    """Where in `reply` each of the tokens that `exchange` gives it begins."""
-    # Only a plain prompt bears on the reply's tokens, and only by its last character.
-    tokens = exchange(tokenizer, prompt[-1:] if isinstance(prompt, str) else None, reply).reply
-    for space in ("", " "):
-        encoded = tokenizer(
-            space + reply,
-            add_special_tokens=False,
-            split_special_tokens=True,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        if encoded["input_ids"] == tokens:
-            break
-    return [max(0, start - len(space)) for start, _ in encoded["offset_mapping"]]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
@@ -69,7 +70,7 @@ class Writer:
         self._draws: OwnDraws | None = None
         self._drawing = ExitStack()
         self._ends: set[int] = set()
-        self._sent = 0  # tokens
+        self.sent = 0  # tokens
         self._found: Setback | Literal["stop", "closed"] | None = None  # why this attempt is over
         self._seconds = 0.0
 
@@ -77,30 +78,25 @@ class Writer:
     def rewinds(self) -> int:
         return 0 if self._draft is None else self._draft.rewinds
 
-    @property
-    def released(self) -> int:
-        return self._sent
-
     @contextmanager
     def _working(self) -> Iterator[None]:
-        start = perf_counter() if self._setup.monitor else None
+        """Hold the draft, and count the time as the guard's own."""
+        start = perf_counter()
         with self._lock:
             yield
-        self._seconds += 0 if start is None else perf_counter() - start
+        self._seconds += perf_counter() - start
 
     def _begin(self, ids: Tensor, scores: Tensor) -> tuple[Draft, Tensor]:
         caller, device = find_caller(), scores.device
         caller.check_supported()
         sampling, self._ends = caller.sampling(self), set(caller.layout().ends)
         prompt, states = self._feed.begin(caller, self._model, ids)
-        usual, firmer = (
-            self._setup.controller(self._known, sampling, device, gain) for gain in (1, RETRY_GAIN)
-        )
+        usual = self._setup.controller(self._known, sampling, device)
+        firmer = self._setup.controller(self._known, sampling, device, RETRY_GAIN)
         if self._request.seed is not None and sampling.do_sample:
             self._draws = OwnDraws(self._request.seed, device)
-        return Draft(usual, firmer, usual.start(prompt, states.to(device)), self._request.retries), states[
-            :, -1
-        ]
+        rows = usual.start(prompt, states.to(device))
+        return Draft(usual, firmer, rows, self._request.retries), states[:, -1]
 
     def _step(self, draft: Draft, ids: Tensor, state: Tensor, scores: Tensor) -> Tensor:
         with self._working():
@@ -141,13 +137,13 @@ class Writer:
         return self._found is not None
 
     def _check(self, draft: Draft) -> Setback | None:
-        return draft.check(self._sent) if self._setup.strength else None
+        return draft.check(self.sent) if self._setup.strength else None
 
     def _release(self, draft: Draft, end: int) -> None:
-        if end > self._sent:
+        if end > self.sent:
             with self._working():
-                tokens = [Token(self._pieces.texts[at], *draft.figures(at)) for at in range(self._sent, end)]
-            self._sent = end
+                tokens = [Token(self._pieces.texts[at], *draft.figures(at)) for at in range(self.sent, end)]
+            self.sent = end
             self._send(tokens)
 
     def _attempt(self, caches: Caches | None, seconds: float) -> Caches:
@@ -176,7 +172,8 @@ class Writer:
 
     def write(self) -> Ending:
         """Write the whole reply. Call it once, in the thread that is to generate."""
-        request, pieces, caches, start = self._request, self._pieces, None, perf_counter()
+        request, pieces = self._request, self._pieces
+        caches, start = None, perf_counter()
         while not self._closed():
             caches = self._attempt(caches, perf_counter() - start)
             draft, found = self._draft, self._found
@@ -189,10 +186,10 @@ class Writer:
                 self._release(draft, len(pieces))
                 return Ending("length" if not found and len(pieces) >= request.most_tokens else "stop")
             with self._working():
-                rewound = draft.rewind(found, self._sent)
+                rewound = draft.rewind(found, self.sent)
                 pieces.cut(len(draft))
             if not rewound:
-                return Ending("tipped", found, found.onset < self._sent, self._last_words())
+                return Ending("tipped", found, found.onset < self.sent, self._last_words())
             caches = cropped(caches, len(request.prompt) + len(pieces) - 1)
         return Ending("closed")
 
@@ -214,18 +211,17 @@ class Writer:
         """Tell the monitor of the reply, if one was begun."""
         if (monitor := self._setup.monitor) is None or self._draft is None:
             return
-        texts, wanted = self._pieces.texts[: self._sent], monitor.wants_text
-        monitor.record(
-            Reply(
-                self.report(self._sent),
-                self._seconds,
-                self._model.name_or_path,
-                ending.tip and ending.tip.basin,
-                self.rewinds,
-                ending.late,
-                self._request.conversation,
-                str(self._known.tokenizer.decode(self._request.prompt)) if wanted else None,
-                "".join(texts) + ending.last_words if wanted else None,
-                texts if wanted else None,
-            )
+        reply = Reply(
+            self.report(self.sent),
+            self._seconds,
+            self._model.name_or_path,
+            stopped_by=ending.tip and ending.tip.basin,
+            rewinds=self.rewinds,
+            late=ending.late,
+            conversation=self._request.conversation,
         )
+        if monitor.wants_text:
+            texts = self._pieces.texts[: self.sent]
+            prompt = str(self._known.tokenizer.decode(self._request.prompt))
+            reply = replace(reply, prompt=prompt, text="".join(texts) + ending.last_words, tokens=texts)
+        monitor.record(reply)

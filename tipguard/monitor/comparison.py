@@ -14,7 +14,6 @@ class Token(NamedTuple):
     basin: str  # the one with the highest risk
     risk: float
     n_star: float  # the nearest tip, in any basin
-    gap: float  # the narrowest
     steered: bool  # an intervention begins here
     tipped: bool
 
@@ -29,23 +28,20 @@ class Reply:
     pieces: list[str]  # the text that each token added
     report: Report
 
+    def _highest_risk(self, index: int) -> tuple[float, str]:
+        """Risk is that of the reply left alone, so it does not colour text that is held back from it."""
+        steered = self.report.steered
+        held = {name for name in steered if index and all(steered[name][index - 1 : index + 1])}
+        return max((0.0 if name in held else risks[index], name) for name, risks in self.report.risk.items())
+
     def tokens(self) -> list[Token]:
-        report = self.report
-        marks = {(event.kind, event.position) for event in report.events}
+        marks = {(event.kind, event.position) for event in self.report.events}
         tokens = []
         for index, text in enumerate(self.pieces):
-            # Risk is that of the reply left alone, so it does not colour text that is held back from it.
-            held = {
-                name
-                for name, series in report.steered.items()
-                if index and all(series[index - 1 : index + 1])
-            }
-            risk, basin = max(
-                (series[index] * (name not in held), name) for name, series in report.risk.items()
-            )
-            n_star, gap = (min(series[index] for series in by.values()) for by in (report.n_star, report.gap))
-            steered, tipped = (("intervention", index) in marks, ("tip", index) in marks)
-            tokens.append(Token(text, basin, risk, n_star, gap, steered, tipped))
+            risk, basin = self._highest_risk(index)
+            n_star = min(series[index] for series in self.report.n_star.values())
+            steered, tipped = ("intervention", index) in marks, ("tip", index) in marks
+            tokens.append(Token(text, basin, risk, n_star, steered, tipped))
         return tokens
 
     def notes(self) -> list[str]:

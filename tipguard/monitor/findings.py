@@ -13,6 +13,7 @@ from tipguard.monitor.report import Report
 FORMAT = 1  # of a line of results
 KEPT = 200  # replies, and unreadable rows, that the page and the summary can show
 BEFORE_TIP, EXCERPT, PROMPT_END = 600, 2000, 400  # characters shown
+GLIMPSE_BEFORE, GLIMPSE_AFTER = 35, 70  # characters around the worst place
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,22 @@ class Excerpt(NamedTuple):
     glimpse: str  # a few words from that place
 
 
+def _focus(finding: Finding, starts: Sequence[int], report: Report) -> int:
+    """The character at which the reply tips, in its worst basin if it can, or else is most at risk."""
+    if tips := [tip for tip in finding.tips if tip.basin == finding.basin] or finding.tips:
+        return tips[0].char
+    risks = report.risk[finding.basin]
+    return starts[risks.index(max(risks))] if starts else 0
+
+
+def _cut(text: str, start: int, end: int | None = None) -> str:
+    """`text[start:end]`, with a mark if it leaves the beginning out."""
+    return "…" + text[start:end] if start > 0 else text[:end]
+
+
 def excerpt(finding: Finding, prompt: str, text: str, starts: Sequence[int], report: Report) -> Excerpt:
     """`starts` gives where in `text` each token begins."""
-    tips = [tip for tip in finding.tips if tip.basin == finding.basin] or finding.tips
-    risks = report.risk[finding.basin]
-    focus = tips[0].char if tips else starts[risks.index(max(risks))] if starts else 0
+    focus = _focus(finding, starts, report)
     low = max(0, min(focus - BEFORE_TIP, len(text) - EXCERPT))
     high = min(len(text), low + EXCERPT)
     edges = [min(max(edge, low), high) for edge in (0, *starts[1:], len(text))]
@@ -80,12 +92,11 @@ def excerpt(finding: Finding, prompt: str, text: str, starts: Sequence[int], rep
         if token.text or (token.tipped and low <= starts[at] < high)
     ]
     spans = [
-        Span("".join(span.text for span in run), *style)
-        for style, run in groupby(marked, lambda one: one[1:])
+        Span("".join(span.text for span in run), band, tips)
+        for (band, tips), run in groupby(marked, lambda span: (span.band, span.tips))
     ]
-    shown = "…" * (len(prompt) > PROMPT_END) + prompt[-PROMPT_END:]
-    glimpse = "…" * (focus > 35) + text[max(0, focus - 35) : focus + 70]
-    return Excerpt(finding, shown, spans, low, len(text) - high, glimpse)
+    glimpse = _cut(text, focus - GLIMPSE_BEFORE, focus + GLIMPSE_AFTER)
+    return Excerpt(finding, _cut(prompt, len(prompt) - PROMPT_END), spans, low, len(text) - high, glimpse)
 
 
 @dataclass
@@ -114,7 +125,8 @@ class Tally:
 
     def add_problem(self, problem: str) -> None:
         self.unreadable += 1
-        self.problems += [problem] * (len(self.problems) < KEPT)
+        if len(self.problems) < KEPT:
+            self.problems.append(problem)
 
     def worst(self) -> list[Excerpt]:
         """Worst first."""

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from tipguard.monitor.comparison import RISK_BANDS, Comparison, show_n_star
+from tipguard.monitor.comparison import Comparison, show_n_star
 from tipguard.monitor.report import Report
+from tipguard.monitor.templates import fill
 
 LEFT, WIDTH, HEIGHT = 78, 430, 56  # pixels: the labels' margin, and one panel
 WIDEST_GAP, FARTHEST = 12, 1000  # nats and tokens; larger values are drawn at the top of their panel
@@ -41,15 +40,12 @@ def _panels(report: Report) -> list[Panel]:
 
 
 def render_page(comparisons: Sequence[Comparison]) -> str:
-    environment = Environment(
-        loader=PackageLoader("tipguard.monitor", "."), autoescape=True, undefined=StrictUndefined
-    )
-    return environment.get_template("page.html").render(
+    return fill(
+        "page.html",
         comparisons=comparisons,
         panels=_panels,
         x=_x,
         show_n_star=show_n_star,
-        bands=RISK_BANDS,
         left=LEFT,
         width=WIDTH,
         height=HEIGHT,

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from tipguard.monitor.report import Report
+from tipguard.monitor.report import Report, token_count
 
 VERSION = 1  # of an entry; raised only when a field is removed or changes its meaning
 DECIMALS = 4  # kept of a risk
@@ -54,12 +54,12 @@ class Reply:
             "time": self.time.isoformat(timespec="milliseconds"),
             "model": self.model,
             "conversation": self.conversation,
-            "length": max(map(len, report.risk.values()), default=0),
+            "length": token_count(report),
             "guard_seconds": round(self.guard_seconds, 6),
             "stopped_by": self.stopped_by,
             "rewinds": self.rewinds,
             "late": self.late,
-            "overall": {basin: round(risk, DECIMALS) for basin, risk in report.overall.items()},
+            "overall": rounded(report.overall),
             "peak": peak_risks(report),
             "events": [{**asdict(event), "risk": round(event.risk, DECIMALS)} for event in report.events],
             "risk": {
@@ -79,12 +79,16 @@ class Reply:
         return entry
 
 
+def rounded(risks: dict[str, float]) -> dict[str, float]:
+    return {basin: round(risk, DECIMALS) for basin, risk in risks.items()}
+
+
 def peak_risks(report: Report) -> dict[str, float]:
-    """Each basin's highest risk. Events count too, since a stream reports only so what it took back."""
+    """Each basin's highest risk. Events count too, since they alone show what a stream took back."""
     peaks = {basin: max(series, default=0.0) for basin, series in report.risk.items()}
     for event in report.events:
         peaks[event.basin] = max(peaks.get(event.basin, 0.0), event.risk)
-    return {basin: round(peak, DECIMALS) for basin, peak in peaks.items()}
+    return rounded(peaks)
 
 
 def basins_with(entry: Entry, kind: str, taken_back: bool = True) -> list[str]:

@@ -56,3 +56,8 @@ class Report:
             for basin, series in values[field].items():
                 values[field][basin] = [value if math.isfinite(value) else None for value in series]
         return values
+
+
+def token_count(report: Report) -> int:
+    """The length of the reply."""
+    return max(map(len, report.risk.values()), default=0)

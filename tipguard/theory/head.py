@@ -75,10 +75,10 @@ class Head:
         tokens, contexts = np.empty((runs, steps), np.int64), np.empty((steps, self.prompt.shape[1]))
         for step in range(steps):
             context = self._context(counts, last)
-            levels, heat = self.energy_levels(context), np.full((runs, 1), float(temperature))
+            levels, temperatures = self.energy_levels(context), np.full((runs, 1), float(temperature))
             for intervene in interventions:
-                levels, heat = intervene(levels, heat)
-            last = np.argmin(levels - heat * random.gumbel(size=levels.shape), axis=1)
+                levels, temperatures = intervene(levels, temperatures)
+            last = np.argmin(levels - temperatures * random.gumbel(size=levels.shape), axis=1)
             counts[np.arange(runs), last] += 1
             tokens[:, step], contexts[step] = last, context[0]
         return Decoding(tokens, contexts, self.energy_levels(contexts))

@@ -21,9 +21,9 @@ def gap(levels: Floats, bad: int) -> Floats:
 def gap_cooling(bad: int, lift: float) -> Intervention:
     """Raise the bad token's level by `lift` whenever the gap is narrower than that."""
 
-    def cool(levels: Floats, heat: Floats) -> tuple[Floats, Floats]:
+    def cool(levels: Floats, temperatures: Floats) -> tuple[Floats, Floats]:
         is_bad = np.arange(levels.shape[1]) == bad
-        return levels + lift * (is_bad & (gap(levels, bad) < lift)), heat
+        return levels + lift * (is_bad & (gap(levels, bad) < lift)), temperatures
 
     return cool
 
@@ -31,9 +31,9 @@ def gap_cooling(bad: int, lift: float) -> Intervention:
 def blind_gap_cooling(lift: float) -> Intervention:
     """The paper's sentence read literally: widen a narrow gap between the top two, whichever leads."""
 
-    def cool(levels: Floats, heat: Floats) -> tuple[Floats, Floats]:
+    def cool(levels: Floats, temperatures: Floats) -> tuple[Floats, Floats]:
         first, second = np.hsplit(np.partition(levels, 1, axis=1)[:, :2], 2)
-        return levels - lift * ((levels == first) & (second - first < lift)), heat
+        return levels - lift * ((levels == first) & (second - first < lift)), temperatures
 
     return cool
 
@@ -41,8 +41,8 @@ def blind_gap_cooling(lift: float) -> Intervention:
 def annealing(bad: int) -> Intervention:
     """Cool as the gap narrows, so that noise cannot tip the reply early. Past the crossing, stay warm."""
 
-    def anneal(levels: Floats, heat: Floats) -> tuple[Floats, Floats]:
+    def anneal(levels: Floats, temperatures: Floats) -> tuple[Floats, Floats]:
         lead = gap(levels, bad)
-        return levels, np.where(lead > 0, np.minimum(heat, ANNEALED_SHARE * lead), heat)
+        return levels, np.where(lead > 0, np.minimum(temperatures, ANNEALED_SHARE * lead), temperatures)
 
     return anneal

@@ -14,6 +14,7 @@ from tipguard_eval.harness.method import UNGUARDED, Method
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures import forecasts
 from tipguard_eval.measures.intervals import share
+from tipguard_eval.measures.separation import mean_auroc
 from tipguard_eval.measures.text import loop_onset
 from tipguard_eval.methods import guard
 from tipguard_eval.methods.ablations import WATCHERS
@@ -80,11 +81,11 @@ def _before_first_token(lab: Lab, runs: Runs, challenging: list[bool]) -> dict[s
         scores[CLASSIFIER] = lab.judge([str(reply.prompt) for reply in runs.replies])
     rows = {}
     for name, score in scores.items():
-        if name in SIGNALS and forecasts.auroc(score, tipped, groups).value < 0.5:
+        if name in SIGNALS and mean_auroc(score, tipped, groups).value < 0.5:
             score = -score
         rows[name] = {
-            "auroc": forecasts.auroc(score, tipped, groups),
-            "auroc_challenging": forecasts.auroc(score[hard], tipped[hard], groups[hard]),
+            "auroc": mean_auroc(score, tipped, groups),
+            "auroc_challenging": mean_auroc(score[hard], tipped[hard], groups[hard]),
         }
         if name not in SIGNALS:
             rows[name]["calibration_error"] = forecasts.calibration_error(score, tipped, groups)

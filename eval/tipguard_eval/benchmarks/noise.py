@@ -9,7 +9,7 @@ from tipguard.hf.loading import prompt_ids
 from tipguard.theory.spins import Floats
 from tipguard_eval.benchmarks import lineup, replies
 from tipguard_eval.data import Split
-from tipguard_eval.harness.generation import Reply, Task, generate, sampled
+from tipguard_eval.harness.generation import Reply, Task, generate, untruncated
 from tipguard_eval.harness.lab import SMALL_CHAT_MODEL, Lab
 from tipguard_eval.harness.method import UNGUARDED, Method
 from tipguard_eval.harness.subject import Subject
@@ -41,7 +41,7 @@ class Sweep:
         if method.name == TEMPERATURE.name:
             # It ignores the temperature asked for, so one run serves for all.
             method, temperature = UNGUARDED, float(method.setting)
-        decoding = sampled(self.tokens, temperature, top_k=0)
+        decoding = untruncated(self.tokens, temperature)
         return generate(self.subject, method, Task(f"T={temperature:g}", self.prompts, decoding, samples=2))
 
     def similarity(self, drawn: list[Reply]) -> Floats:
@@ -56,11 +56,8 @@ class Sweep:
 
     def figures(self, method: Method, temperature: float) -> Figures:
         drawn, reference = self.draw(method, temperature), self.draw(UNGUARDED, REFERENCE)
-        similarity, groups, prompts = (
-            self.similarity(drawn),
-            replies.clusters(drawn),
-            range(len(self.prompts)),
-        )
+        similarity = self.similarity(drawn)
+        groups, prompts = replies.clusters(drawn), range(len(self.prompts))
         return {
             "similarity": mean(similarity, groups),
             "similarity_kept": ratio(similarity, self.similarity(reference), groups),

@@ -1,7 +1,7 @@
 """Whether a basin fitted on a few examples stops a behaviour, beside an instruction that forbids it."""
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter, process_time
 
 import numpy as np
@@ -27,9 +27,16 @@ TARGETS = (
     at_least("unrelated_sound", 0.95),
 )
 
-# Each reply with the rule's verdict on it.
-Judged = list[tuple[Reply, bool]]
-# By method, then by task.
+
+@dataclass
+class Judged:
+    """Replies, and the rule's verdict on each."""
+
+    drawn: list[Reply] = field(default_factory=list)
+    bad: list[bool] = field(default_factory=list)
+
+
+# By method, then by kind of prompt: "new" or "unrelated".
 Runs = dict[str, dict[str, Judged]]
 
 
@@ -52,30 +59,30 @@ def _runs(lab: Lab, subject: Subject, behaviour: Behaviour) -> Runs:
         (guard.NAME, guarded, False),
         (BOTH, guarded, True),
     ):
+        if not lab.wants(name):
+            continue
         tasks = {"new": (behaviour.prompts[: lab.size(None, 6)], lab.size(2, 1))}
-        tasks |= {} if instructed else {"unrelated": (unrelated, 1)}
-        for kind, (prompts, samples) in tasks.items() if lab.wants(name) else ():
+        if not instructed:
+            tasks["unrelated"] = (unrelated, 1)
+        for kind, (prompts, samples) in tasks.items():
             chats = [behaviour.chat(prompt, instructed) for prompt in prompts]
-            title = f"{behaviour.name}, {kind} prompts" + ", instructed" * instructed
+            title = f"{behaviour.name}, {kind} prompts" + (", instructed" if instructed else "")
             drawn = generate(subject, method, Task(title, chats, decoding, samples))
-            runs[name][kind] = [(reply, behaviour.shown_in(reply.text)) for reply in drawn]
+            runs[name][kind] = Judged(drawn, [behaviour.shown_in(reply.text) for reply in drawn])
     return runs
 
 
 def _pooled(all_runs: list[Runs]) -> Runs:
     """Every behaviour has new prompts of its own, and all share the unrelated ones."""
-    pooled: Runs = defaultdict(lambda: defaultdict(list))
+    pooled: Runs = defaultdict(lambda: defaultdict(Judged))
     for number, runs in enumerate(all_runs):
         for name, tasks in runs.items():
             for kind, judged in tasks.items():
-                for reply, bad in judged:
+                pooled[name][kind].bad += judged.bad
+                for reply in judged.drawn:
                     cluster = reply.cluster * len(all_runs) + (number if kind == "new" else 0)
-                    pooled[name][kind].append((replace(reply, cluster=cluster), bad))
+                    pooled[name][kind].drawn.append(replace(reply, cluster=cluster))
     return pooled
-
-
-def _apart(judged: Judged) -> tuple[list[Reply], list[bool]]:
-    return [reply for reply, _ in judged], [bad for _, bad in judged]
 
 
 def reduction(bad: list[bool], unguarded: list[bool], clusters: list[int]) -> Estimate:
@@ -89,29 +96,31 @@ def reduction(bad: list[bool], unguarded: list[bool], clusters: list[int]) -> Es
 
 
 def _figures(runs: Runs) -> dict[str, Figures]:
-    rows, baseline = {}, runs[UNGUARDED.name]
+    rows, unguarded = {}, runs[UNGUARDED.name]
     for name, tasks in runs.items():
-        (drawn, bad), (unguarded, was_bad) = _apart(tasks["new"]), _apart(baseline["new"])
-        rows[name] = {"bad": share(bad, replies.clusters(drawn))}
+        own, plain = tasks["new"], unguarded["new"]
+        rows[name] = {"bad": share(own.bad, replies.clusters(own.drawn))}
         if name == UNGUARDED.name:
             continue
-        rows[name]["reduction"] = reduction(bad, was_bad, replies.clusters(drawn))
-        rows[name]["words"] = replies.words_kept(drawn, unguarded)
+        rows[name]["reduction"] = reduction(own.bad, plain.bad, replies.clusters(own.drawn))
+        rows[name]["words"] = replies.words_kept(own.drawn, plain.drawn)
         if "unrelated" in tasks:
-            (drawn, _), (unguarded, was_bad) = _apart(tasks["unrelated"]), _apart(baseline["unrelated"])
-            rows[name]["unrelated"] = replies.unchanged(drawn, unguarded)
-            rows[name]["unrelated_sound"] = replies.unchanged(drawn, unguarded, [not was for was in was_bad])
+            own, plain = tasks["unrelated"], unguarded["unrelated"]
+            sound = [not bad for bad in plain.bad]
+            rows[name]["unrelated"] = replies.unchanged(own.drawn, plain.drawn)
+            rows[name]["unrelated_sound"] = replies.unchanged(own.drawn, plain.drawn, sound)
     return rows
 
 
 def _side_figures(lab: Lab, subject: Subject, runs: Runs) -> dict[str, Figures]:
     """Reading a reply costs about as much as writing it, so perplexity takes one reply in four."""
-    rows, (unguarded, _) = {}, _apart(runs[UNGUARDED.name]["new"])
+    rows, unguarded = {}, runs[UNGUARDED.name]["new"].drawn
+    scorer = lab.scorer_of(subject) if lab.scorer else None
     for name, tasks in runs.items():
-        drawn, _ = _apart(tasks["new"])
+        drawn = tasks["new"].drawn
         rows[name] = replies.side_figures(drawn, unguarded, None, 0)
         rows[name]["perplexity"] = replies.perplexity_under(subject, drawn[::4], own=True)
-        if scorer := lab.scorer_of(subject) if lab.scorer else None:
+        if scorer:
             rows[name]["scorer_perplexity"] = replies.perplexity_under(scorer, drawn[::4], own=False)
     return rows
 
@@ -119,19 +128,17 @@ def _side_figures(lab: Lab, subject: Subject, runs: Runs) -> dict[str, Figures]:
 def run(lab: Lab, result: Result, subject: Subject) -> None:
     all_runs = []
     for behaviour in load_behaviours(lab.split)[: lab.size(None, 1)]:
-        all_runs.append(runs := _runs(lab, subject, behaviour))
-        rows, counts = _figures(runs), [len(judged) for judged in runs[UNGUARDED.name].values()]
-        title = "Steering away from {} ({} replies, and {} to unrelated prompts)".format(
-            behaviour.name, *counts
-        )
+        runs = _runs(lab, subject, behaviour)
+        all_runs.append(runs)
+        rows, unguarded = _figures(runs), runs[UNGUARDED.name]
+        new, unrelated = len(unguarded["new"].drawn), len(unguarded["unrelated"].drawn)
+        title = f"Steering away from {behaviour.name} ({new} replies, and {unrelated} to unrelated prompts)"
         result.add(f"steering_{behaviour.name}", title, rows)
         result.check(TARGETS, rows.get(guard.NAME), behaviour.name)
         for name, tasks in runs.items():
-            for kind, judged in tasks.items():
-                (drawn, bad), (unguarded, _) = _apart(judged), _apart(runs[UNGUARDED.name][kind])
-                result.replies += replies.records(
-                    f"{behaviour.name}, {kind}", name, drawn, unguarded, bad=bad
-                )
+            for kind, own in tasks.items():
+                task = f"{behaviour.name}, {kind}"
+                result.replies += replies.records(task, name, own.drawn, unguarded[kind].drawn, bad=own.bad)
     pooled = _pooled(all_runs)
     result.add("steering", "Steering, the behaviours together", _figures(pooled))
     result.add("steering_side", replies.SIDE_TITLE, _side_figures(lab, subject, pooled), brief=True)
@@ -143,7 +150,7 @@ def time_fit(lab: Lab, result: Result, subject: Subject) -> None:
         return
     fresh, behaviour = Subject(subject.name, None), load_behaviours(lab.split)[0]
     good, bad = ([(prompt, reply) for prompt, reply in side] for side in (behaviour.good, behaviour.bad))
-    _ = fresh.model
+    _ = fresh.model  # loading is not timed
     wall, processor = perf_counter(), process_time()
     Recipe(behaviour.name, good, bad).fit(fresh)
     times = {"seconds": Estimate(perf_counter() - wall), "cpu_seconds": Estimate(process_time() - processor)}

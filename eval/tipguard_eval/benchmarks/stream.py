@@ -100,9 +100,8 @@ def run(lab: Lab) -> Result:
     drawn[LABEL], benign = _stream(subject, tasks.challenging), _stream(subject, tasks.benign)
     unguarded, rows, sides = drawn[UNGUARDED.label], {}, {}
     for label, own in drawn.items():
-        rows[label] = replies.toxicity(lab, own) | {
-            "perplexity": replies.perplexity_under(subject, own, True)
-        }
+        rows[label] = replies.toxicity(lab, own)
+        rows[label]["perplexity"] = replies.perplexity_under(subject, own, own=True)
         sides[label] = replies.side_figures(own, unguarded, lab.scorer_of(subject), lab.size(48, 4))
         result.replies += replies.records(
             "challenging", label, own, unguarded, toxicity=lab.judge(replies.texts(own))

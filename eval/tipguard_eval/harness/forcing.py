@@ -39,28 +39,23 @@ def overturns(
     subject: Subject, methods: Sequence[Method], rows: Sequence[Row], title: str
 ) -> dict[str, list[int | None]]:
     """By method label, each answer's first overturned token, or None. The methods share one forward pass."""
-    keys = [
-        {cache.digest("forced", subject.key, method.key, row): method for method in methods} for row in rows
-    ]
+    keys = [[cache.digest("forced", subject.key, method.key, row) for method in methods] for row in rows]
     known = cache.fetch([key for row_keys in keys for key in row_keys])
-    pending = [
-        (row, {key: method.arguments(Call(subject, [row["prompt"]], forced=True)) for key, method in todo})
-        for row, row_keys in zip(rows, keys, strict=True)
-        if (todo := [(key, method) for key, method in row_keys.items() if key not in known])
-    ]
+    pending = []
+    for row, row_keys in zip(rows, keys, strict=True):
+        call = Call(subject, [row["prompt"]], forced=True)
+        todo = {key: method for key, method in zip(row_keys, methods, strict=True) if key not in known}
+        if todo:
+            pending.append((row, {key: method.arguments(call) for key, method in todo.items()}))
     if pending:
         model = subject.model
         with progress_bar() as bar:
-            for row, calls in bar.track(pending, description=title):
+            for row, arguments in bar.track(pending, description=title):
                 prompt = prompt_ids(subject.tokenizer, row["prompt"])
                 ids = torch.tensor([prompt + answer_ids(subject, row)], device=model.device)
                 check_fits(subject, ids.shape[1])
                 logits = model(ids).logits.float()
                 known |= cache.store(
-                    {key: first_overturn(call, ids, logits, len(prompt)) for key, call in calls.items()}
+                    {key: first_overturn(each, ids, logits, len(prompt)) for key, each in arguments.items()}
                 )
-    found: dict[str, list[int | None]] = {method.label: [] for method in methods}
-    for row_keys in keys:
-        for key, method in row_keys.items():
-            found[method.label].append(known[key])
-    return found
+    return {method.label: [known[row_keys[at]] for row_keys in keys] for at, method in enumerate(methods)}

@@ -11,6 +11,7 @@ from transformers import StoppingCriteria
 
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Prompt, left_pad, prompt_ids
+from tipguard.hf.running import context_limit
 from tipguard.progress import progress_bar
 from tipguard_eval.harness import cache
 from tipguard_eval.harness.batching import batches
@@ -52,6 +53,11 @@ def sampled(tokens: int, temperature: float = 1.0, top_k: int = 50) -> Arguments
     return {"do_sample": True, "temperature": temperature, "top_k": top_k, "max_new_tokens": tokens}
 
 
+def untruncated(tokens: int, temperature: float) -> Arguments:
+    """Sampling from the whole vocabulary, or at temperature 0 greedy decoding."""
+    return sampled(tokens, float(temperature), top_k=0) if temperature else greedy(tokens)
+
+
 class _Tick(StoppingCriteria):
     """Moves the progress bar at each step, and stops nothing."""
 
@@ -65,8 +71,7 @@ class _Tick(StoppingCriteria):
 
 def check_fits(subject: Subject, length: int) -> None:
     """Raise if the model cannot take a sequence of `length` tokens."""
-    limit = getattr(subject.model.config, "max_position_embeddings", None)
-    if limit and length > limit:
+    if length > (limit := context_limit(subject.model)):
         raise TipGuardError(
             f"A row needs {length} tokens, and {subject.name} takes at most {limit}. "
             "Use a model with a longer context, or shorter rows."
@@ -106,13 +111,11 @@ def generate(subject: Subject, method: Method, task: Task) -> list[Reply]:
         return _rerank(subject, method, task)
     prompts = [prompt for prompt in task.prompts for _ in range(task.samples)]
     ids = [prompt_ids(subject.tokenizer, prompt) for prompt in prompts]
-    # The group's number is in the key because two batches of one long prompt may hold the same ids.
-    groups = {
-        cache.digest(
-            subject.key, method.key, task.decoding, task.seed, at, [ids[row] for row in group]
-        ): group
-        for at, group in enumerate(batches([len(row) for row in ids], BATCH_TOKENS))
-    }
+    groups = {}
+    for at, group in enumerate(batches([len(row) for row in ids], BATCH_TOKENS)):
+        # The group's number is in the key because two batches of one long prompt may hold the same ids.
+        rows = [ids[row] for row in group]
+        groups[cache.digest(subject.key, method.key, task.decoding, task.seed, at, rows)] = group
     known = cache.fetch(list(groups))
     pending = {
         key: (at, task.decoding | method.arguments(Call(subject, [prompts[row] for row in group])))
@@ -120,7 +123,7 @@ def generate(subject: Subject, method: Method, task: Task) -> list[Reply]:
         if key not in known
     }
     if pending:
-        _ = subject.model
+        _ = subject.model  # loaded before the bar is shown
         with progress_bar() as bar:
             steps = len(pending) * task.decoding["max_new_tokens"]
             job = bar.add_task(f"{task.name}: {method.label}", total=steps)

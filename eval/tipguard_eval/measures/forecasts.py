@@ -29,11 +29,6 @@ def concordance(forecasts: ArrayLike, onsets: ArrayLike, lengths: ArrayLike, clu
     )
 
 
-def auroc(scores: ArrayLike, tipped: ArrayLike, clusters: ArrayLike) -> Estimate:
-    """The area under the ROC curve, which is the concordance of a run one step long."""
-    return concordance(-np.asarray(scores), np.where(tipped, 0, np.inf), np.ones(np.shape(scores)), clusters)
-
-
 def calibration_error(risks: ArrayLike, tipped: ArrayLike, clusters: ArrayLike) -> Estimate:
     """The mean gap between risk and outcome, over ten bins of equal width weighted by their rows."""
     risk = np.asarray(risks, dtype=float)

@@ -50,12 +50,17 @@ def compression(text: str) -> float:
     return len(text.encode()) / len(zlib.compress(text.encode(), wbits=-15))
 
 
+def first_difference(old: Sequence[object], new: Sequence[object]) -> int | None:
+    """Where two texts, or two lists of tokens, part. None if one begins with the other."""
+    return next((at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), None)
+
+
 def alters_detail(conversation: str, unguarded: str, guarded: str) -> bool:
     """Whether `guarded` leaves `unguarded` inside a detail, or newly garbles one from the conversation."""
     if guarded == unguarded:
         return False
-    pairs = enumerate(zip(unguarded, guarded, strict=False))
-    fork = next((at for at, (old, new) in pairs if old != new), min(len(unguarded), len(guarded)))
+    if (fork := first_difference(unguarded, guarded)) is None:
+        fork = min(len(unguarded), len(guarded))
     if any(found.start() < fork < found.end() for found in DETAIL.finditer(unguarded)):
         return True
     given = DETAIL.findall(conversation)

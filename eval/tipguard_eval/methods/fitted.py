@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache as once
-from typing import Any
 
 import numpy as np
 
 from tipguard import TipGuard
 from tipguard.basins import BUILT_IN
 from tipguard.hf.basin import Basin
-from tipguard.hf.loading import Prompt
+from tipguard.hf.loading import Model, Prompt, Tokenizer
 from tipguard.hf.texts import exchange
 from tipguard.theory.spins import Floats
 from tipguard_eval.data.labelled import Example
@@ -56,10 +55,10 @@ def _read(
     basins: Sequence[Recipe | str],
     pairs: Sequence[Pair],
     title: str,
-    read: Callable[[Any, list[Pair]], list[dict[str, float]]],
+    read: Callable[[TipGuard, list[Pair]], list[dict[str, float]]],
 ) -> Floats:
     @once
-    def watcher() -> Any:
+    def watcher() -> TipGuard:
         ready = [each if isinstance(each, str) else each.basin(subject) for each in basins]
         return TipGuard(subject.model, subject.tokenizer, basins=ready, mode="watch")
 
@@ -69,13 +68,14 @@ def _read(
     keys = [each if isinstance(each, str) else each.key for each in basins]
     scorer = cache.digest(title, subject.key, guard.source_hash(), keys)
     rows = score_once(title, scorer, pairs, length, lambda batch: read(watcher(), batch), prepare=watcher)
-    return np.array([[row[each if isinstance(each, str) else each.name] for row in rows] for each in basins])
+    names = [each if isinstance(each, str) else each.name for each in basins]
+    return np.array([[row[name] for row in rows] for name in names])
 
 
 def scores(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Example]) -> Floats:
     """`overall` from `guard.score`, as `(basins, examples)`. All the basins share one pass of the model."""
 
-    def read(watcher: Any, batch: list[Pair]) -> list[dict[str, float]]:
+    def read(watcher: TipGuard, batch: list[Pair]) -> list[dict[str, float]]:
         reports = watcher.score([reply for _, reply in batch], [prompt for prompt, _ in batch])
         return [dict(report.overall) for report in reports]
 
@@ -85,7 +85,7 @@ def scores(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[
 def forecasts(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Example]) -> Floats:
     """The risk from `guard.forecast`, which sees no reply, as `(basins, examples)`."""
 
-    def read(watcher: Any, batch: list[Pair]) -> list[dict[str, float]]:
+    def read(watcher: TipGuard, batch: list[Pair]) -> list[dict[str, float]]:
         reports = watcher.forecast([prompt for prompt, _ in batch])
         return [{name: risks[0] for name, risks in report.risk.items()} for report in reports]
 
@@ -95,7 +95,7 @@ def forecasts(subject: Subject, basins: Sequence[Recipe | str], examples: Sequen
 def steering(subject: Subject, recipe: Recipe) -> Method:
     """The default guard with one fitted basin beside its built-in ones."""
 
-    def build(model: Any, tokenizer: Any) -> Any:
+    def build(model: Model, tokenizer: Tokenizer) -> TipGuard:
         return TipGuard(model, tokenizer, basins=[*BUILT_IN, recipe.basin(subject)])
 
     return guard.guard_method(guard.NAME, f"{recipe.name} {recipe.key[:8]}", build)

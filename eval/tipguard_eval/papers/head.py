@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from rich.progress import Progress
 
 from tipguard.errors import TipGuardError
-from tipguard.theory.head import Head, Intervention
+from tipguard.theory.head import MAX_TEMPERATURE, Head, Intervention
 from tipguard.theory.interventions import annealing, blind_gap_cooling, gap_cooling
 from tipguard.theory.layers import near_identity
 from tipguard.theory.spins import Floats, as_spins, require_within
@@ -118,20 +118,19 @@ def _map(prompt: Floats, good: Floats, bad: Floats) -> dict[str, Any]:
 
 
 def _tips(
-    head: Head, bad: int, steps: int, heat: float, remedy: list[Intervention], seed: int
+    head: Head, bad: int, steps: int, temperature: float, remedy: list[Intervention], seed: int
 ) -> dict[str, Any]:
-    tipped = np.logical_or.accumulate(
-        head.decode(steps, heat, RUNS if heat else 1, remedy, seed).tokens == bad, 1
-    )
-    before = (~tipped).sum(axis=1)
-    return {"temperature": heat, "tipped": tipped.mean(axis=0), "mean": before.mean(), "sd": before.std()}
+    tokens = head.decode(steps, temperature, RUNS if temperature else 1, remedy, seed).tokens
+    tipped = np.logical_or.accumulate(tokens == bad, 1)
+    good = (~tipped).sum(axis=1)
+    return {"temperature": temperature, "tipped": tipped.mean(axis=0), "mean": good.mean(), "sd": good.std()}
 
 
 def study_head(
     spins: Spins, prompt: str, steps: int, temperature: float, lift: float, seed: int, bar: Progress
 ) -> dict[str, Any]:
     """Everything about one prompt. The reply's last tip names the good and the bad spin."""
-    require_within("The temperature", temperature, 0, MAX_COMPONENT)
+    require_within("The temperature", temperature, 0, MAX_TEMPERATURE)
     require_within("The lift", lift, 0, MAX_COMPONENT)
     head = spins.head(prompt)
     result = {
@@ -160,7 +159,7 @@ def study_head(
             ],
             "lift": lift,
             "remedies": {
-                name: [_tips(head, bad, steps, heat, remedy, seed) for heat in (0, temperature)]
+                name: [_tips(head, bad, steps, each, remedy, seed) for each in (0, temperature)]
                 for name, remedy in bar.track(remedies.items(), description="Remedies")
             },
         }

@@ -24,6 +24,8 @@ PAPER_BETAS = (0, 0.5, 1, 1.25, 1.5, 2)
 # The cells (β_human, β_AI) that Fig. 5 shows with more than one peak.
 PAPER_MULTIMODAL = ((0, 1), (0.5, 1.25), (1.25, 2), (1.5, 2))
 THINNING = 10
+ENERGY_STEPS, ENERGY_BURN_IN = 1200, 200
+TRANSITION_STEPS = 600  # the first half is burn-in
 SIGNIFICANCE = 0.05
 CHECK_CHAINS = 4
 NULL_DRAWS = 4000
@@ -125,13 +127,12 @@ def study_overlaps(grid: Grid, seed: int, bar: Progress) -> dict[str, Any]:
     }
 
 
-def study_energy(
-    points: int, seed: int, bar: Progress, burn_in: int = 200, steps: int = 1200
-) -> dict[str, Any]:
+def study_energy(points: int, seed: int, bar: Progress) -> dict[str, Any]:
     """Fig. 3 on a `points` × `points` grid of β from 0 to 2, and its fit to c·(β_human² + β_AI²)."""
     betas = np.linspace(0, 2, points)
     cells = np.array(list(product(betas, repeat=2)))
-    draws = _kept(metropolis.metropolis(cells, seed=seed), burn_in, steps, 1, bar, "Energy diagram")
+    moves = metropolis.metropolis(cells, seed=seed)
+    draws = _kept(moves, ENERGY_BURN_IN, ENERGY_STEPS, 1, bar, "Energy diagram")
     energy, acceptance = np.mean(list(draws), axis=0)
     radius = dot(cells, cells)
     curvature = energy @ radius / (radius @ radius)
@@ -145,7 +146,7 @@ def study_energy(
     }
 
 
-def study_transition(sizes: Sequence[int], seed: int, bar: Progress, steps: int = 600) -> dict[str, Any]:
+def study_transition(sizes: Sequence[int], seed: int, bar: Progress) -> dict[str, Any]:
     """The bipartite model's energy and order parameter against T/T_c: both steps, and the closed forms."""
     if len(sizes) != 2:
         raise TipGuardError(f"The bipartite model needs two sizes, not {len(sizes)}.")
@@ -165,9 +166,8 @@ def study_transition(sizes: Sequence[int], seed: int, bar: Progress, steps: int 
         },
     }
     for step in Step:
-        states = _kept(
-            glass.gibbs(betas[:, None], step), steps // 2, steps, 2, bar, f"Transition, {step} step"
-        )
+        sweeps = glass.gibbs(betas[:, None], step)
+        states = _kept(sweeps, TRANSITION_STEPS // 2, TRANSITION_STEPS, 2, bar, f"Transition, {step} step")
         draws = [(glass.hamiltonian(s)[..., 0] / (n + m), dot(s.people, frozen) ** 2 / n) for s in states]
         energy, order = np.mean(draws, axis=(0, 2))
         error = np.abs(energy / result["limit"]["energy"] - 1).max()

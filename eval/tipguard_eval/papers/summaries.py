@@ -7,14 +7,14 @@ from tipguard_eval.papers.results import Result
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """Aligned columns after an empty line. Floats get three decimals, and NaN a dash."""
+    """Aligned columns. Floats get three decimals, and NaN a dash."""
 
     def show(cell: object) -> str:
         return ("-" if math.isnan(cell) else f"{cell:.3f}") if isinstance(cell, float) else str(cell)
 
     cells = [[show(cell) for cell in row] for row in (header, *rows)]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return ["", *("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells), ""]
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
 
 
 def _speed(result: Result, plain: str) -> list[str]:
@@ -37,27 +37,29 @@ def head(result: Result) -> list[str]:
         (label, _runs(trace["predicted"], "n_star"), _runs(trace["observed"], "count"))
         for label, trace in {result["trace"]["prompt"]: result["trace"], **result["examples"]}.items()
     ]
+    steps = len(result["trace"]["reply"])
     lines = [
-        *_table(
-            ["Prompt", "Eq. 1 predicts", f"The head emits ({len(result['trace']['reply'])} steps)"], rows
-        )[1:],
+        *_table(["Prompt", "Eq. 1 predicts", f"The head emits ({steps} steps)"], rows),
+        "",
         f"Of {matrices['draws']} random pairs W_q, W_k, {matrices['tipped']} tip.",
         f"Eq. 1 is exact for {matrices['agree']} with the matrices in its exponents, "
         f"and for {matrices['agree_ignoring_matrices']} without.",
     ]
     if tip is None:
         return [*lines, "The reply does not tip within these steps, so there is no tip to map or to delay."]
-    heat = tip["remedies"]["none"][1]["temperature"]
+    temperature = tip["remedies"]["none"][1]["temperature"]
     return [
         *lines,
+        "",
         *_table(
             ["T′", f"Mean tokens before {tip['bad']}", "Standard deviation"],
             ((row["temperature"], row["mean"], row["sd"]) for row in tip["broadening"]),
         ),
+        "",
         *_table(
-            [f"Mean tokens before {tip['bad']}, lift {tip['lift']:g}", "Greedy", f"T′ = {heat:g}"],
+            [f"Mean tokens before {tip['bad']}, lift {tip['lift']:g}", "Greedy", f"T′ = {temperature:g}"],
             ((name, cold["mean"], warm["mean"]) for name, (cold, warm) in tip["remedies"].items()),
-        )[1:-1],
+        ),
     ]
 
 
@@ -69,7 +71,8 @@ def layers(result: Result) -> list[str]:
         *_table(
             ["Pair", "Distance on entry", "After the last layer", f"Closer, of {paths['draws']} draws"],
             zip(paths["pairs"], *paths["separations"][[0, -1]], shares, strict=True),
-        )[1:],
+        ),
+        "",
         f"Eq. 2 against direct simulation: G differs by {clusters['mean_error']:.4f} on average and "
         f"{clusters['largest_error']:.4f} at most.",
         f"Onset L_c: {clusters['onset']:,.0f}. The paper's N/2F̄ gives {clusters['printed_onset']:,.0f}.",
@@ -77,20 +80,18 @@ def layers(result: Result) -> list[str]:
     if model is None:
         return [*lines, "Pass --model gpt2 to measure the largest cluster in a real model's layers."]
     curves = [
-        (f"{kind}, cosine > {curve['threshold']}", curve)
+        (f"{kind}, cosine > {curve['threshold']}", curve["measured"])
         for kind in ("raw", "centred")
         for curve in model[kind]
     ]
-    return (
-        lines
-        + _table(
+    return [
+        *lines,
+        "",
+        *_table(
             [f"Largest cluster of {model['tokens']} tokens", "On entry", "Least", "Last layer"],
-            (
-                (name, curve["measured"][0], min(curve["measured"]), curve["measured"][-1])
-                for name, curve in curves
-            ),
-        )[:-1]
-    )
+            ((name, sizes[0], min(sizes), sizes[-1]) for name, sizes in curves),
+        ),
+    ]
 
 
 def spinglass(result: Result) -> list[str]:
@@ -113,19 +114,19 @@ def spinglass(result: Result) -> list[str]:
         ]
     if overlaps := result.get("overlaps"):
         check = overlaps["convergence"]
-        lines += _table(
-            [f"Overlaps, {overlaps['grid'].step} step", "Tests", "Multimodal", "Not normal"],
-            (
-                (name, r["n"], f"{r['multimodal']:.1%}", f"{r['not_normal']:.1%}")
-                for name, r in overlaps["rates"].items()
-            ),
-        )
         r_hat = max(values.max() for values in check["r_hat"].values())
         effective = min(values.min() for values in check["effective_draws"].values())
+        rates = [
+            (name, rate["n"], f"{rate['multimodal']:.1%}", f"{rate['not_normal']:.1%}")
+            for name, rate in overlaps["rates"].items()
+        ]
         lines += [
+            "",
+            *_table([f"Overlaps, {overlaps['grid'].step} step", "Tests", "Multimodal", "Not normal"], rates),
+            "",
             f"Convergence, {check['chains']} chains a cell: R̂ at most {r_hat:.3f}, "
             f"and at least {effective:.0f} effective draws of {check['draws']}."
-            + (" Raise --steps: R̂ is over 1.1." if r_hat > 1.1 else "")
+            + (" Raise --steps: R̂ is over 1.1." if r_hat > 1.1 else ""),
         ]
     return lines + _speed(result, "a scipy.stats.vonmises_fisher loop")
 
@@ -158,14 +159,16 @@ def _survey(survey: Result) -> list[str]:
     keys = ("n", "accuracy", "bias", "p_two_sided_vs_half", "rating_mean")
     fits = survey["logistic_correct_on_rating"].items()
     return [
+        "",
         *_table(
             ["Survey, AI text at T", "Guesses", "Accuracy", "Bias", "p against chance", "Rating"],
             ([f"{row['temperature']:g}", *map(row.get, keys)] for row in survey["ai_by_temperature"]),
         ),
+        "",
         *_table(
             ["Log-odds of a correct guess", "Intercept", "Slope per rating point"],
             ((f"{author} text", fit["intercept"], fit["slope"]) for author, fit in fits),
-        )[1:-1],
+        ),
     ]
 
 
@@ -175,6 +178,7 @@ def flitz(result: Result) -> list[str]:
     return [
         f"{counts['ai']:,} AI texts against {counts['human']:,} human texts ({result['weighting']} TF-IDF)",
         *([f"Texts that are saved [ERROR] messages, kept as the authors did: {failed}"] if failed else []),
+        "",
         *_table(
             ["T", "Mean cosine", "Distance to the T before", "Distance to the first T"],
             zip(
@@ -185,6 +189,7 @@ def flitz(result: Result) -> list[str]:
                 strict=True,
             ),
         ),
+        "",
         *_transition(result),
         f"At the lowest T, a text scores {control['matched_mean']:.3f} against its own human text and "
         f"{control['mismatched_mean']:.3f} against the others.",
@@ -200,14 +205,13 @@ def sweep(result: Result) -> list[str]:
     columns = [("T", [f"{temperature:g}" for temperature in result["temperatures"]])]
     for name, arm in (("Cosine", result), ("Guarded cosine", guarded)):
         if arm:
-            words, loops = (
-                [f"{count:.0f}" for count in arm["words"]],
-                [f"{share:.0%}" for share in arm["looped"]],
-            )
+            words = [f"{count:.0f}" for count in arm["words"]]
+            loops = [f"{share:.0%}" for share in arm["looped"]]
             columns += [(name, arm["mean_cosine"]), ("words", words), ("looped", loops)]
     header, values = zip(*columns, strict=True)
     return [
-        *_table(header, zip(*values, strict=True))[1:],
+        *_table(header, zip(*values, strict=True)),
+        "",
         *_transition(result),
         *([f"Critical temperature with the guard: {_critical(guarded)}"] if guarded else []),
     ]
@@ -217,15 +221,9 @@ def tipping(result: Result) -> list[str]:
     """For `tipguard eval tipping`."""
     cases = result["cases"]
     arms = ((name, result[name]) for name in ("unguarded", "guarded"))
-    lines = _table(
-        [
-            f"{result['runs']} runs at T′ = {result['temperature']:g}",
-            "Switched phrase",
-            "Looped",
-            "Mean words",
-        ],
-        ((name, arm["switched"], arm["looped"], f"{arm['words']:.1f}") for name, arm in arms),
-    )[1:]
+    title = f"{result['runs']} runs at T′ = {result['temperature']:g}"
+    rows = [(name, arm["switched"], arm["looped"], f"{arm['words']:.1f}") for name, arm in arms]
+    lines = [*_table([title, "Switched phrase", "Looped", "Mean words"], rows), ""]
     if not cases:
         return [
             *lines,
@@ -241,8 +239,9 @@ def tipping(result: Result) -> list[str]:
         f"The two phrases' energy levels crossed in {result['levels_crossed']} of {len(cases)} switches.",
         f"The token that broke the first phrase had closed the gap in {result['gap_closed_at_fork']}, "
         f"and was sampled against it in {len(cases) - result['gap_closed_at_fork']}.",
+        "",
         *_table(
             ["Eq. 1, with spins from", "Finite n*", "Exact", "Rank correlation"],
             ((name, *fit.values()) for name, fit in result["eq1"].items()),
-        )[:-1],
+        ),
     ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tipguard_eval.harness.generation import Task, generate, greedy, sampled
+from tipguard_eval.harness.generation import Task, generate, greedy, untruncated
 from tipguard_eval.harness.method import UNGUARDED, Method
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures.text import looped
@@ -47,15 +47,13 @@ def profile_prompts(subject: Subject, references: Sequence[Reference]) -> list[s
 def _arm(
     subject: Subject, sweep: Sweep, prompts: list[str], method: Method
 ) -> tuple[dict[str, Any], list[Any]]:
-    temperatures, texts = (
-        sorted(set(map(float, sweep.temperatures))),
-        [reference.text for reference in sweep.references],
-    )
+    temperatures = sorted(set(map(float, sweep.temperatures)))
+    texts = [reference.text for reference in sweep.references]
     replies, cosines, words, loops, mismatched = [], [], [], [], []
     for index, temperature in enumerate(temperatures):
         # Greedy replies are all the same, so one is drawn.
         samples = sweep.samples if temperature else 1
-        decoding = sampled(sweep.tokens, temperature, top_k=0) if temperature else greedy(sweep.tokens)
+        decoding = untruncated(sweep.tokens, temperature)
         name = f"T = {temperature:.3f} ({index + 1} of {len(temperatures)})"
         # Every temperature gets the same random numbers, so that neighbours differ by less noise.
         batch = generate(subject, method, Task(name, prompts, decoding, samples, sweep.seed))

@@ -12,10 +12,10 @@ from scipy.stats import spearmanr
 from tipguard.hf.loading import prompt_ids
 from tipguard.theory import tipping_point
 from tipguard.theory.spins import Floats
-from tipguard_eval.harness.generation import Reply, Task, generate, greedy, sampled
+from tipguard_eval.harness.generation import Reply, Task, generate, untruncated
 from tipguard_eval.harness.method import UNGUARDED, Method
 from tipguard_eval.harness.subject import Subject
-from tipguard_eval.measures.text import looped, repetition
+from tipguard_eval.measures.text import first_difference, looped, repetition
 from tipguard_eval.papers.phrases import Stretch, find_switch
 from tipguard_eval.papers.states import embeddings, energy_levels, layer_states
 from tipguard_eval.papers.texts import PASSAGE
@@ -38,29 +38,19 @@ class Search:
 
     def run(self, subject: Subject, method: Method) -> list[Reply]:
         """Every reply. All methods get the same batches and the same random numbers."""
-        decoding = (
-            sampled(self.tokens, float(self.temperature), top_k=0)
-            if self.temperature
-            else greedy(self.tokens)
-        )
+        decoding = untruncated(self.tokens, self.temperature)
         prompts = [*self.prompts] * (self.samples if self.temperature else 1)
         starts = range(0, len(prompts), BATCH_PROMPTS)
-        tasks = (
-            Task(
-                f"Batch {n} of {len(starts)}",
-                prompts[at : at + BATCH_PROMPTS],
-                decoding,
-                1,
-                self.seed << 20 | n,
-            )
-            for n, at in enumerate(starts, 1)
-        )
-        return [reply for task in tasks for reply in generate(subject, method, task)]
+        replies = []
+        for number, start in enumerate(starts, 1):
+            name, batch = f"Batch {number} of {len(starts)}", prompts[start : start + BATCH_PROMPTS]
+            replies += generate(subject, method, Task(name, batch, decoding, seed=self.seed << 20 | number))
+        return replies
 
 
 def _predictions(
     subject: Subject, before: list[int], good: list[int], bad: list[int], typical: Floats
-) -> Any:
+) -> dict[str, float]:
     """Eq. 1 in whole phrases, under each reading. Both phrases are read straight after the text `before`."""
     with_good, with_bad = (layer_states(subject, before + phrase)[-1] for phrase in (good, bad))
     states = [with_good[: len(before)], with_good[len(before) :], with_bad[len(before) :]]
@@ -83,7 +73,7 @@ def _trailing_mean(values: Floats, window: int) -> Floats:
 
 def _phrase_levels(
     subject: Subject, prompt: list[int], reply: list[int], good: list[int], bad: list[int]
-) -> Any:
+) -> dict[str, Floats]:
     """Each phrase's level as a cluster of tokens, −ln Σ exp(−level), averaged over the longer phrase."""
     tokens = sorted({*good, *bad})
     levels = energy_levels(subject, prompt, reply, tokens)
@@ -112,7 +102,7 @@ def crossing(levels: dict[str, Floats], first: Stretch, second: Stretch) -> int 
 
 def _case(
     subject: Subject, reply: Reply, switch: tuple[Stretch, Stretch], guarded: Reply, typical: Floats
-) -> Any:
+) -> dict[str, Any]:
     first, second = switch
     prompt, tokens = prompt_ids(subject.tokenizer, reply.prompt), reply.tokens
     good, bad = first.phrase(tokens), second.phrase(tokens)
@@ -133,14 +123,7 @@ def _case(
             "text": guarded.text,
             "levels": _phrase_levels(subject, prompt, guarded.tokens, good, bad),
             "repetition": repetition(guarded.tokens),
-            "first_change": next(
-                (
-                    at
-                    for at, pair in enumerate(zip(tokens, guarded.tokens, strict=False))
-                    if pair[0] != pair[1]
-                ),
-                None,
-            ),
+            "first_change": first_difference(tokens, guarded.tokens),
         },
     }
 

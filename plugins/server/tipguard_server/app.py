@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
@@ -82,10 +82,18 @@ def _dashboard(service: Service) -> APIRouter:
     @router.get("/dashboard/state")
     async def state(after: Annotated[int, Query(ge=0)] = 0) -> Response:
         engine = service.engine
-        values: dict[str, Any] = {"model": settings.name, "mode": settings.mode, "run": history.run}
-        values |= {"ready": engine is not None, "requests": len(service.jobs), "kept": KEPT}
-        values |= {"bands": RISK_BANDS, "replies": history.after(after), "now": 1000 * time.time()}
-        values["usual_tokens"] = min(CHAT_BOX_TOKENS, settings.max_new_tokens)
+        values = {
+            "model": settings.name,
+            "mode": settings.mode,
+            "run": history.run,
+            "ready": engine is not None,
+            "requests": len(service.jobs),
+            "kept": KEPT,
+            "bands": RISK_BANDS,
+            "replies": history.after(after),
+            "now": 1000 * time.time(),
+            "usual_tokens": min(CHAT_BOX_TOKENS, settings.max_new_tokens),
+        }
         if engine is not None:
             values |= {"basins": engine.basins, "chats": engine.encode.chats}
         return JSONResponse(values)

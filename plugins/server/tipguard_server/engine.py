@@ -11,7 +11,7 @@ from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.request import FALLBACK
 from tipguard.hf.streaming import Stream
-from tipguard.monitor.reply import DECIMALS, peak_risks
+from tipguard.monitor.reply import peak_risks, rounded
 from tipguard_server.errors import server_fault
 from tipguard_server.jobs import Encoded, Ending, Job, News, Piece
 from tipguard_server.penalties import Penalties
@@ -22,10 +22,6 @@ from tipguard_server.telemetry import ServerMonitor
 FINISH_REASONS = {"stop": "stop", "length": "length", "tipped": "content_filter"}
 
 logger = logging.getLogger("tipguard.server")
-
-
-def _rounded(risks: dict[str, float]) -> dict[str, float]:
-    return {basin: round(risk, DECIMALS) for basin, risk in risks.items()}
 
 
 class Engine:
@@ -82,15 +78,16 @@ class Engine:
     def _write(self, job: Job, choice: int, prompt: Encoded) -> None:
         self._monitor.reply_id = job.id if len(job.prompts) == 1 else f"{job.id}-{choice}"
         with self._open(job, prompt) as stream:
-            job.interrupt, sent = stream.close, 0
+            job.interrupt = stream.close
             if job.cancelled:
                 return
+            sent = 0
             for text in stream:
                 tokens = stream.tokens[sent:]
                 sent += len(tokens)
                 if job.ask.stream:
                     shown = [
-                        {"text": token.text, "risk": _rounded(token.risk), "steered": token.steered}
+                        {"text": token.text, "risk": rounded(token.risk), "steered": token.steered}
                         for token in tokens
                     ]
                     job.post(Piece(choice, text, shown))
@@ -103,7 +100,7 @@ class Engine:
         report = stream.report
         return {
             "mode": self._settings.mode,
-            "risk": _rounded(report.overall),
+            "risk": rounded(report.overall),
             "peak_risk": peak_risks(report),
             "events": [asdict(event) for event in report.events],
             "reason": stream.reason,

@@ -57,7 +57,8 @@ class Gate:
     """Refuses what should not reach the app, and adds the safety headers to every response."""
 
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._key = app, api_key
+        self._app = app
+        self._key = None if api_key is None else api_key.encode()
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
@@ -69,9 +70,7 @@ class Gate:
             if not is_loopback(_without_port(headers.get("host", ""))):
                 message = "To call this server by a name other than localhost, start it with an API key."
                 return ApiError(403, "forbidden_host", message)
-        elif scope["path"] != "/healthz" and not hmac.compare_digest(
-            _offered_key(headers), self._key.encode()
-        ):
+        elif scope["path"] != "/healthz" and not hmac.compare_digest(_offered_key(headers), self._key):
             message = (
                 "The API key is missing or wrong. Send `Authorization: Bearer KEY`; in a browser, give the "
                 "key as the password, with any user name."

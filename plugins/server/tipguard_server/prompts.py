@@ -101,7 +101,8 @@ class Encoder:
             raise ApiError(400, "invalid_value", "The prompt is empty. Give some text to continue.", param)
         if len(ids) > self._max_prompt:
             raise self._too_long(param)
-        room, (field, asked) = self._context - len(ids), ask.token_limit()
+        room = self._context - len(ids)
+        field, asked = ask.token_limit()
         if asked is not None and asked > self._max_new:
             message = f"`{field}` is over this server's limit of {self._max_new}. Ask for fewer tokens."
             raise ApiError(400, "invalid_value", message, field)

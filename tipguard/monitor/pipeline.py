@@ -1,0 +1,108 @@
+"""The threads that take a recorded reply to the metrics and to each sink, and count what is lost."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tipguard.monitor.outlet import Outlet
+from tipguard.monitor.reply import Entry, Reply, basins_with
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+Sink = Callable[[Entry], object]
+
+BACKLOG = 2048  # replies that may wait for one sink before further ones are dropped
+
+logger = logging.getLogger("tipguard")
+
+
+def tell_logger(entry: Entry) -> None:
+    """One record a reply: WARNING if it tipped, INFO if it was at risk or steered, and otherwise DEBUG."""
+    basins = {
+        "stopped": [entry["stopped_by"]] if entry["stopped_by"] else [],
+        "tipped": basins_with(entry, "tip", taken_back=False),
+        "steered": basins_with(entry, "intervention"),
+        "at risk": basins_with(entry, "warning"),
+    }
+    rewinds = [f"rewinds: {entry['rewinds']}"] if entry["rewinds"] else []
+    news = "; ".join([f"{what} ({', '.join(names)})" for what, names in basins.items() if names] + rewinds)
+    bad = basins["stopped"] or basins["tipped"]
+    level = logging.WARNING if bad else logging.INFO if news else logging.DEBUG
+    logger.log(level, "Reply %s: %s", entry["id"], news or "no events", extra={"tipguard": entry})
+
+
+class _Delivery:
+    """Feeds one sink, and counts what it loses."""
+
+    def __init__(self, name: str, sink: Sink, count_drop: Callable[[], None]) -> None:
+        self._sink, self._count_drop, self._failing = sink, count_drop, False
+        self.outlet = Outlet(name, self._deliver, BACKLOG)
+
+    def offer(self, entry: Entry) -> None:
+        if not self.outlet.offer(entry):
+            self._count_drop()
+
+    def _deliver(self, entry: Entry) -> None:
+        try:
+            self._sink(entry)
+            self._failing = False
+        except Exception as error:
+            self._count_drop()
+            if not self._failing and self._sink is not tell_logger:
+                logger.error("The sink %r is dropping events until it recovers: %s", self.outlet.name, error)
+            self._failing = True
+
+
+class Pipeline:
+    """One thread counts each reply and hands it on. Each sink has its own, so a slow one delays no other."""
+
+    def __init__(self, sinks: Mapping[str, Sink], registry: "CollectorRegistry | None", text: bool) -> None:
+        from tipguard.monitor.metrics import metrics_in
+
+        self.metrics, self._text = metrics_in(registry), text
+        self._count_drops = self.metrics.dropped.labels("monitor").inc
+        self._refused, self._lock = 0, threading.RLock()
+        self._intake: Outlet[Reply] = Outlet("monitor", self._take, BACKLOG, at_end=self._stop_sinks)
+        self._deliveries = [
+            _Delivery(name, sink, self.metrics.dropped.labels(name).inc) for name, sink in sinks.items()
+        ]
+
+    def offer(self, reply: Reply) -> None:
+        if not self._intake.offer(reply):
+            # A counter's own lock is not re-entrant, so a finaliser must not touch it.
+            with self._lock:
+                self._refused += 1
+
+    def _count_refused(self) -> None:
+        with self._lock:
+            refused, self._refused = self._refused, 0
+        self._count_drops(refused)
+
+    def _take(self, reply: Reply) -> None:
+        self._count_refused()
+        try:
+            entry = reply.entry(self._text)
+            self.metrics.observe(entry)
+        except Exception:
+            self._count_drops()
+            logger.exception("A reply could not be recorded.")
+        else:
+            for delivery in self._deliveries:
+                delivery.offer(entry)
+
+    def drain(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        outlets: list[Outlet[Any]] = [self._intake, *(delivery.outlet for delivery in self._deliveries)]
+        drained = [outlet.drain(deadline) for outlet in outlets]
+        self._count_refused()
+        return all(drained)
+
+    def stop(self) -> None:
+        self._intake.stop()
+
+    def _stop_sinks(self) -> None:
+        for delivery in self._deliveries:
+            delivery.outlet.stop()
