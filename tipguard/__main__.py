@@ -39,7 +39,7 @@ def main() -> None:
 
         cli.main()
     finally:
-        # Whatever a library made of the interruption, it is not reported. From here on there is nothing to undo.
+        # Whatever a library made of the interruption is not reported. From here there is nothing to undo.
         if signal.signal(signal.SIGINT, _quit) is _quit:
             _quit()
 

@@ -1,8 +1,6 @@
 """Turning a reply that already exists, and its prompt, into the tokens that the model would have seen."""
 
-from typing import NamedTuple
-
-from transformers import BatchEncoding
+from typing import Any, NamedTuple
 
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Prompt, Tokenizer, prompt_ids
@@ -20,7 +18,7 @@ def _space_between(tokenizer: Tokenizer, prompt: Prompt | None, reply: str) -> s
     return " " if prompt[-1:].strip() and reply[:1].isalnum() else ""
 
 
-def _encode_reply(tokenizer: Tokenizer, reply: str, offsets: bool = False) -> BatchEncoding:
+def _encode_reply(tokenizer: Tokenizer, reply: str, offsets: bool = False) -> Any:
     """A reply that spells out a special token is text like any other."""
     try:
         return tokenizer(

@@ -1,7 +1,7 @@
 """The time and memory that the guard adds, through each interface, on the model as users load it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -43,7 +43,7 @@ def _start_up(lab: Lab, result: Result) -> None:
         result.check([at_most("time", START_TARGETS[label])], figures, label)
 
 
-PARTS = {
+PARTS: dict[str, Callable[[Lab, Result], None]] = {
     "decoding": decoding.run,
     "start-up": _start_up,
     "library": partial(_interfaces, "library", library.INTERFACES),

@@ -86,7 +86,7 @@ def forecasts(subject: Subject, basins: Sequence[Recipe | str], examples: Sequen
     """The risk from `guard.forecast`, which sees no reply, as `(basins, examples)`."""
 
     def read(watcher: TipGuard, batch: list[Pair]) -> list[dict[str, float]]:
-        reports = watcher.forecast([prompt for prompt, _ in batch])
+        reports = watcher.forecast([prompt or "" for prompt, _ in batch])
         return [{name: risks[0] for name, risks in report.risk.items()} for report in reports]
 
     return _read(subject, basins, [(each.prompt, "") for each in examples], "forecasting", read)

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
@@ -80,7 +80,7 @@ def theory(words: str, bench: Bench, size: int) -> Work:
 
 def start_up(model: str, runs: int) -> dict[str, Figures]:
     """Medians over new processes. A first one, which may calibrate or compile bytecode, is not counted."""
-    starts = {
+    starts: dict[str, Callable[[], float]] = {
         "tipguard --help": lambda: seconds(partial(_output, *TIPGUARD, "--help")),
         "cached start": lambda: float(_output(sys.executable, "-c", _START, model)),
     }
