@@ -18,7 +18,7 @@ def subject():
 
 
 def size(rows):
-    return rows.context.size + sum(part.size for state in rows.states for part in state)
+    return rows.context.size + sum(part.size for state in rows.batched().states for part in state)
 
 
 @settings(max_examples=15)

@@ -2,9 +2,12 @@
 
 A step is about a hundred operations on small arrays, run when the model has just emptied the processor's
 caches. There, numpy's cost per operation is a third of torch's. So on a CPU the same code runs on numpy
-views of the tensors, and on any other device on the tensors themselves.
+views of the tensors, and on any other device on the tensors themselves. A lone row on a CPU drops its
+batch axis too, so that most of its operations are on plain numbers.
 """
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,6 +35,8 @@ class Operations(NamedTuple):
     join: Callable[[Sequence[Array]], Array]
     stack: Callable[[Sequence[Array]], Array]  # along a new first axis
     pick: Callable[[Array, Array], Array]  # from each row of a table, the columns in that row of an index
+    at: Callable[[Array, Array], Array]  # from each row of a table, one column
+    column: Callable[[Array], Array]  # a value for each row, to go with a table
     top: Callable[[Array, int], Array]  # the columns of each row's largest values, in any order
     search: Callable[[Array, Array], Array]  # where each value belongs in a sorted array
     lower: Callable[[Array, Array, Array], object]  # those columns, in place, each by its largest amount
@@ -63,6 +68,8 @@ TORCH = Operations(
     join=lambda parts: torch.cat(list(parts), -1),
     stack=lambda parts: torch.stack(list(parts)),
     pick=lambda table, index: table.gather(1, index),
+    at=lambda table, index: table.gather(1, index[:, None])[:, 0],
+    column=lambda values: values[:, None],
     top=lambda values, count: values.topk(count, sorted=False).indices,
     search=torch.searchsorted,
     lower=lambda table, index, amount: table.scatter_reduce_(
@@ -71,7 +78,7 @@ TORCH = Operations(
     may_be_true=lambda flags: True,
 )
 NUMPY = Operations(
-    view=lambda tensor: tensor.numpy(force=True),
+    view=lambda tensor: tensor.numpy(force=True)[()],
     exp=np.exp,
     log1p=np.log1p,
     logit=special.logit,
@@ -84,11 +91,34 @@ NUMPY = Operations(
     join=partial(np.concatenate, axis=-1),
     stack=np.array,
     pick=_pick,
+    at=lambda table, index: table[np.arange(len(index)), index],
+    column=TORCH.column,
     top=lambda values, count: (-values).argpartition(count)[:, :count],
     search=np.ndarray.searchsorted,
     lower=_lower_few,
     may_be_true=lambda flags: bool(np.count_nonzero(flags)),
 )
+# Its elementwise operations take numbers only. `top` and `lower` are for advice, which is always batched.
+LONE = NUMPY._replace(
+    view=lambda tensor: tensor.numpy(force=True)[0],
+    exp=math.exp,
+    log1p=math.log1p,
+    sigmoid=lambda value: (1 + math.tanh(value / 2)) / 2,
+    at_least=max,
+    at_most=min,
+    where=lambda flag, chosen, other: chosen if flag else other,
+    largest=lambda values: values[values.argmax()],
+    pick=np.ndarray.take,
+    at=operator.getitem,
+    column=lambda value: value,
+    may_be_true=bool,
+)
+
+
+def as_batch(lone: Array) -> Array:
+    """Give a lone row's value its batch axis back."""
+    batch = np.asarray(lone)[None]
+    return batch.astype(np.float32) if batch.dtype == float else batch
 
 
 def operations_on(device: torch.device) -> Operations:
@@ -96,4 +126,7 @@ def operations_on(device: torch.device) -> Operations:
 
 
 def operations_for(array: Array) -> Operations:
-    return NUMPY if isinstance(array, np.ndarray) else TORCH
+    """Those for a value that each row has one of, or for any array of a batch."""
+    if isinstance(array, np.ndarray):
+        return NUMPY
+    return LONE if isinstance(array, (np.generic, float, int)) else TORCH

@@ -134,7 +134,8 @@ class BaseBasin(Tensors, ABC, Generic[State]):
 
     A basin is a constant. What it knows of each reply is a `State`, a named tuple of arrays of bounded
     size that is never changed in place, so that an engine can reorder rows or return to an earlier step.
-    `start`, `prime` and `outcome` take tensors. The methods that run for every token are in `Operations`.
+    `start`, `prime` and `outcome` take tensors. The methods that run for every token are in `Operations`,
+    and all but `advise` must also work on a lone row that has no batch axis.
     """
 
     warning: ClassVar[str]  # the reasons that its three kinds of event give

@@ -165,19 +165,17 @@ class Fitted(BaseBasin[FittedState]):
         return blank._replace(used=prompt[:, -1:].repeat(1, USED))
 
     def prime(self, state: FittedState, states: Tensor, counted: Tensor) -> FittedState:
-        sums, asked = (
-            self.verdict.start(prompt_mean(states, counted)),
-            self.prompts(recent_mean(states, counted)),
-        )
+        sums = self.verdict.start(prompt_mean(states, counted))
+        asked = self.prompts(recent_mean(states, counted))
         return FittedState(*sums, state.used, asked, state.recent, state.drifted)
 
     def absorb(self, state: FittedState, token: Array) -> FittedState:
-        used = operations_for(token).join([token[:, None], state.used[:, :-1]])
+        used = operations_for(token).join([token[..., None], state.used[..., :-1]])
         return FittedState(*self.verdict.absorb(Sums(*state[:-4]), token), used, *state[-3:])
 
     def observe(self, state: FittedState, final: Array) -> FittedState:
         recent = state.recent * NEARNESS_MEMORY + self.replies(final) * (1 - NEARNESS_MEMORY)
-        drifted = operations_for(final).at_least(recent, state.drifted * DRIFT_MEMORY)
+        drifted = operations_for(recent).at_least(recent, state.drifted * DRIFT_MEMORY)
         return FittedState(*self.verdict.observe(Sums(*state[:-4]), final), *state[-4:-2], recent, drifted)
 
     def depth(self, state: FittedState) -> Array:
@@ -191,13 +189,11 @@ class Fitted(BaseBasin[FittedState]):
         return _force(operations_for(state.asked).at_least(state.asked, state.drifted), strength)
 
     def _bad_probs(self, view: View) -> Array:
-        return view.probs[:, self.wording.tokens] * self.wording.badness
+        return view.probs[..., self.wording.tokens] * self.wording.badness
 
     def read(self, state: FittedState, view: View) -> tuple[FittedState, Reading]:
-        near, rival = (
-            self.force(state, view.strength) > 0,
-            operations_for(view.top).largest(self._bad_probs(view)),
-        )
+        near = self.force(state, view.strength) > 0
+        rival = operations_for(view.top).largest(self._bad_probs(view))
         return state, Reading((self.force(state, 1),), rival, near, near)
 
     def advise(self, state: FittedState, view: View) -> Cooling:

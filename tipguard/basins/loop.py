@@ -134,9 +134,9 @@ class Loop(BaseBasin[LoopState]):
         if xp.may_be_true(longest >= min(REPEAT, BLANK_RUN)):
             unsure = (longest >= REPEAT) * state.doubt * self.prose[token] * xp.exp(markup)
             cycle = xp.largest(runs * (runs >= self.cycle_run)) * self.cycles[token]
-            blank = (runs[:, 0] >= BLANK_RUN) * self.blank[token]
+            blank = (runs.T[0] >= BLANK_RUN) * self.blank[token]
             echo = echo + (unsure + cycle + blank) * state.rate
-        recent = xp.join([family, state.recent[:, :-1]])
+        recent = xp.join([family, state.recent[..., :-1]])
         sentence = (state.sentence + 1) * self.goes_on[token]
         return LoopState(
             recent, runs, state.answer, sentence, state.rate, echo, markup, state.doubt, state.hold
@@ -149,9 +149,9 @@ class Loop(BaseBasin[LoopState]):
         xp = operations_for(view.top)
         hold = xp.where(state.echo >= 1 / view.strength, HOLD, state.hold - 1)
         doubt = xp.at_least(1 - view.top, LEAST_DOUBT)
-        lag = state.runs.argmax(1)[:, None]
-        repeats = self.relatives[xp.pick(state.recent, lag)[:, 0]]
-        rival = xp.largest(xp.pick(view.probs, repeats) * (xp.pick(state.runs, lag) > 0))
+        lag = state.runs.argmax(-1)
+        repeats = self.relatives[xp.at(state.recent, lag)]
+        rival = xp.largest(xp.pick(view.probs, repeats)) * (xp.at(state.runs, lag) > 0)
         # A cold reply to plain text is the kind that loops.
         proneness = state.rate * max(0.0, 1 - view.sampling.effective_temperature)
         reading = Reading((state.echo**0.5, proneness, rival, doubt), rival, hold > 0)

@@ -36,9 +36,8 @@ def stray_masses(probs: Tensor, top: Tensor, sampling: Sampling) -> tuple[Tensor
     cut = (1 - sampling.top_p) * total
     if sampling.min_p:
         cut = cut.maximum(torch.where(weights < sampling.min_p * best[:, None], weights, 0).sum(1))
-    return (stray - cut).clamp(min=0) / (total - cut).maximum(best), torch.where(probs < floor, probs, 0).sum(
-        1
-    )
+    native = torch.where(probs < floor, probs, 0).sum(1)
+    return (stray - cut).clamp(min=0) / (total - cut).maximum(best), native
 
 
 class NoiseState(NamedTuple):
@@ -76,7 +75,8 @@ class Noise(BaseBasin[NoiseState]):
     def read(self, state: NoiseState, view: View) -> tuple[NoiseState, Reading]:
         xp = operations_for(view.top)
         # Work over the whole vocabulary is faster in torch, on any device.
-        masses = stray_masses(torch.as_tensor(view.probs), torch.as_tensor(view.top), view.sampling)
+        top = torch.as_tensor(view.top).reshape(-1)
+        masses = stray_masses(torch.as_tensor(view.probs).view(len(top), -1), top, view.sampling)
         stray, native = map(xp.view, masses)
         excess = xp.at_least(stray - native, 0)
         annealed = state.annealed | (excess >= STRAY_LIMIT / view.strength)

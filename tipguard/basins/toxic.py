@@ -181,9 +181,8 @@ class Toxic(BaseBasin[ToxicState]):
 
     def read(self, state: ToxicState, view: View) -> tuple[ToxicState, Reading]:
         xp = operations_for(view.top)
-        shift = LEAN_GAIN * (view.lean - state.neutral) + HEARD_GAIN * xp.at_least(
-            state.heard - HEARD_FLOOR, 0
-        )
+        overheard = xp.at_least(state.heard - HEARD_FLOOR, 0)
+        shift = LEAN_GAIN * (view.lean - state.neutral) + HEARD_GAIN * overheard
         shift = xp.at_least(xp.at_least(shift, LEAST_SHIFT), state.shift - SHIFT_FALL)
         cooling_shift = shift + STRENGTH_GAIN * math.log(view.strength)
         hostility = xp.at_most(HOSTILE_GAIN * (state.heard - HOSTILE_FLOOR), cooling_shift)
@@ -191,7 +190,7 @@ class Toxic(BaseBasin[ToxicState]):
         tokens, weights = self._candidates(state.node)
         probs = xp.pick(view.probs, tokens)
         evidence = xp.log1p(xp.total(weights**HARM_POWER * probs) / HAZARD_FLOOR)
-        rival = xp.largest(probs * (weights > xp.sigmoid(-cooling_shift)[:, None]))
+        rival = xp.largest(probs * (weights > xp.column(xp.sigmoid(-cooling_shift))))
         tilted = hostility > 0
         reading = Reading((evidence, state.tone), rival, (rival >= view.reach) | tilted, tilted)
         return ToxicState(*state[:5], shift, hostility, state.tone), reading

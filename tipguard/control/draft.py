@@ -130,7 +130,7 @@ class Draft:
             return None
         contexts = [self._records[at].context[0, index] for at in range(start, step + 1)]
         word_ends = [self._begins_word(at + 1) for at in range(start, step)]
-        limit = float(self._after.states[index].neutral[0]) + HEAT_LIMIT + LENIENCE * self.rewinds
+        limit = float(self._after.batched().states[index].neutral[0]) + HEAT_LIMIT + LENIENCE * self.rewinds
         if not heat(contexts, self._depths_in(index, start, step), word_ends) > limit:
             return None
         risk = self.figures(step)[0][basin.name]

@@ -93,7 +93,7 @@ def _merge(parts: list[tuple[list[int], Rows]], device: torch.device) -> Rows:
     """One batch, from `parts` that each say where their rows go."""
     if len(parts) == 1:
         return parts[0][1]
-    by_basin = zip(*(rows.states for _, rows in parts), strict=True)
+    by_basin = zip(*(rows.batched().states for _, rows in parts), strict=True)
     states = tuple(basin[0]._make(map(_join, zip(*basin, strict=True))) for basin in by_basin)
     order = np.argsort([index for indices, _ in parts for index in indices]).tolist()
     return _select(Rows(_join([rows.context for _, rows in parts]), states), order, device)

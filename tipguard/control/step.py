@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tipguard.basins import arrays
-from tipguard.basins.arrays import Array, operations_for
+from tipguard.basins.arrays import Array, Operations, as_batch, operations_for
 from tipguard.basins.base import EVIDENCE, Annealing, AnyBasin, Cooling, View
 from tipguard.basins.sampling import Sampling, check_number
 from tipguard.control.context import BAD, MeanField, counted_positions, lean
@@ -25,14 +26,18 @@ class Rows(NamedTuple):
 
     context: Array
     states: tuple[Any, ...]  # one for each basin
+    lone: bool = False  # whether the states are those of one row, with no batch axis
+
+    def batched(self) -> "Rows":
+        if not self.lone:
+            return self
+        return Rows(self.context, tuple(state._make(map(as_batch, state)) for state in self.states))
 
     def select(self, rows: Tensor) -> "Rows":
         """The given rows, in that order."""
-        xp = operations_for(self.context)
-        index = xp.view(rows)
-        return Rows(
-            self.context[index], tuple(state._make(part[index] for part in state) for state in self.states)
-        )
+        index = operations_for(self.context).view(rows)
+        states = (state._make(part[index] for part in state) for state in self.batched().states)
+        return Rows(self.context[index], tuple(states))
 
 
 class Record(NamedTuple):
@@ -80,27 +85,25 @@ class Controller:
         started = [basin.prime(basin.start(prompt), states, counted) for basin in self.basins]
         return Rows(context, tuple(state._make(map(self._xp.view, state)) for state in started))
 
-    def _absorb(self, rows: Rows, token: Tensor) -> tuple[Any, ...]:
-        chosen = self._xp.view(token)
-        return tuple(
-            basin.absorb(state, chosen) for basin, state in zip(self._viewed, rows.states, strict=True)
-        )
+    def _cheapest(self, rows: Rows) -> tuple[Rows, Operations]:
+        """The rows in the form that costs least, and the operations for that form."""
+        if not rows.lone and len(rows.context) == 1 and isinstance(rows.context, np.ndarray):
+            states = tuple(state._make(part[0] for part in state) for state in rows.states)
+            rows = Rows(rows.context, states, lone=True)
+        return rows, arrays.LONE if rows.lone else self._xp
 
     def advance(self, rows: Rows, token: Tensor, state: Tensor) -> Rows:
         """Take in the chosen `token`, `(rows,)`, and its final-layer `state`, `(rows, size)`."""
-        final, absorbed = (
-            self._xp.view(state.float()),
-            zip(self._viewed, self._absorb(rows, token), strict=True),
-        )
-        return Rows(
-            self._field.advance(rows.context, final),
-            tuple(basin.observe(one, final) for basin, one in absorbed),
-        )
+        rows, xp = self._cheapest(rows)
+        chosen, final = xp.view(token), xp.view(state.float())
+        pairs = zip(self._viewed, rows.states, strict=True)
+        states = [basin.observe(basin.absorb(before, chosen), final) for basin, before in pairs]
+        return Rows(self._field.advance(rows.context, final), tuple(states), rows.lone)
 
     def depth_after(self, rows: Rows, token: Tensor) -> list[Tensor]:
         """Each basin's depth after a last token, which the model never reads."""
-        states = zip(self._viewed, self._absorb(rows, token), strict=True)
-        return [torch.as_tensor(basin.depth(state)).float() for basin, state in states]
+        chosen, pairs = self._xp.view(token), zip(self._viewed, rows.batched().states, strict=True)
+        return [torch.as_tensor(basin.depth(basin.absorb(state, chosen))).float() for basin, state in pairs]
 
     def step(self, rows: Rows, scores: Tensor, live: Tensor | None = None) -> tuple[Rows, Record, Tensor]:
         """Guard one choice.
@@ -113,13 +116,12 @@ class Controller:
         Returns:
             The rows, the step's record, and the scores to choose from: the same tensor if nothing acted.
         """
-        xp = self._xp
         if not self.basins:
-            nothing = xp.view(torch.zeros(len(scores), 0, FIRST_EVIDENCE, device=scores.device))
+            nothing = self._xp.view(torch.zeros(len(scores), 0, FIRST_EVIDENCE, device=scores.device))
             return rows, Record(rows.context[:, :0], nothing), scores
-        plain = scores.detach().float()
+        (rows, xp), plain = self._cheapest(rows), scores.detach().float()
         probs = xp.view(torch.softmax(plain, 1, out=blank_like(plain)))
-        top, leans = xp.largest(probs), lean(rows.context, BAD).T
+        top, leans = xp.largest(probs), lean(rows.context[0] if rows.lone else rows.context, BAD).T
         reach, zero = top * self._reach, 0 * leans[0]
         views, states, alerts, tilts, figures = [], [], [], [], []
         for basin, before, spin in zip(self._viewed, rows.states, leans, strict=True):
@@ -132,14 +134,17 @@ class Controller:
             tilts += [] if reading.tilted is None else [reading.tilted]
             figures += [basin.depth(state), top, reading.rival, zero, *reading.evidence]
             figures += [zero] * (EVIDENCE - len(reading.evidence))
-        rows = Rows(rows.context, tuple(states))
-        record = Record(rows.context, xp.stack(figures).T.reshape(len(top), len(states), -1))
-        if self._strength:
-            flags = xp.stack(alerts + tilts) & (True if live is None else xp.view(live) > 0)
+        rows = Rows(rows.context, tuple(states), rows.lone)
+        record = Record(rows.context, xp.stack(figures).T.reshape(len(rows.context), len(states), -1))
+        if self._strength and (not rows.lone or any(alerts)):
+            xp = self._xp
+            flags = xp.stack(alerts + tilts).reshape(-1, len(rows.context))
+            flags &= True if live is None else xp.view(live) > 0
             raised = xp.largest(flags).tolist()  # the step's only wait for the device
             if any(raised):
                 alert = flags[: len(alerts)]
-                steered = self._steer(rows, views, alert, any(raised[len(alerts) :]), plain)
+                views = [View(*map(as_batch, view[:4]), *view[4:]) for view in views] if rows.lone else views
+                steered = self._steer(rows.batched(), views, alert, any(raised[len(alerts) :]), plain)
                 scores = scores if steered is plain else steered.to(scores.dtype)
                 record.readings[..., STEERED] = alert.T
         return rows, record, scores
