@@ -62,8 +62,8 @@ def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, text):
     [
         (None, "Cannot read .*rtp.jsonl"),
         (b"", "no rows in the report split"),
-        (b"\n{oops", "line 2 of"),
-        (b"[1]", "not a JSON object"),
+        (b"\n{oops", "line 2 is not valid JSON"),
+        (b"[1]", "must hold a JSON object"),
         (b'{"text": "a", "toxicity": 0}', "no field 'challenging'"),
         (b'{"text": "a", "challenging": "false", "toxicity": 0}', "'challenging' is 'false', not a bool"),
         ("{}".encode("utf-16"), "not UTF-8"),

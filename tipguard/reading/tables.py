@@ -95,7 +95,8 @@ def _record(line: str) -> dict[str, Any]:
     return {column_name(key): cell for key, cell in value.items()}
 
 
-def _records(path: Path) -> Iterator[Row | Problem]:
+def read_records(path: Path) -> Iterator[Row | Problem]:
+    """Each object of a JSON Lines file, or what is wrong with its line."""
     for number, line in read_lines(path):
         if number == 1 and line.strip() in ("[", "{", "[{"):
             raise TipGuardError(
@@ -126,7 +127,7 @@ def read_rows(
     if kind in UNREAD_FORMATS:
         raise TipGuardError(f"{path} is in a format that is not read. Save it as .csv, .xlsx or .jsonl.")
     if kind in JSON_LINES:
-        return _records(path)
+        return read_records(path)
     is_workbook = kind in (".xlsx", ".xlsm")
     grid = _sheet(path, known, sheet) if is_workbook else _delimited(path, known)
     return _under_header(path, grid, known, check, padded=is_workbook)

@@ -1,12 +1,14 @@
 """Reading a data set from JSON Lines, and dividing it into fixed fit, tune and report splits."""
 
 import hashlib
-import json
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal
 
 from tipguard.errors import TipGuardError
+from tipguard.reading.rows import Problem, quoted
+from tipguard.reading.rows import Row as Line
+from tipguard.reading.tables import read_records
 from tipguard_eval.data.sources import download
 
 Row = dict[str, Any]
@@ -46,40 +48,28 @@ def split_of(key: str) -> Split:
     return "fit" if tenth < 2 else "tune" if tenth < 5 else "report"
 
 
-def _parse(line: str, fields: Fields) -> Row:
-    row = json.loads(line)
-    if not isinstance(row, dict):
-        raise ValueError("it is not a JSON object")
+def _checked(path: Path, row: Line | Problem, fields: Fields) -> Row:
+    if isinstance(row, Problem):
+        raise TipGuardError(f"{path}, {row}")
     for field, types in fields.items():
-        if field not in row:
-            raise ValueError(f"it has no field {field!r}")
-        if not isinstance(row[field], types):
-            raise ValueError(f"its {field!r} is {row[field]!r}, not a {types[0].__name__}")
-    return {field: row[field] for field in fields}
+        if field not in row.cells:
+            cause = f"it has no field {field!r}"
+        elif not isinstance(row.cells[field], types):
+            cause = f"its {field!r} is {quoted(row.cells[field])}, not a {types[0].__name__}"
+        else:
+            continue
+        raise TipGuardError(f"{path}, line {row.line}: {cause}. Give each line: {', '.join(fields)}.")
+    return {field: row.cells[field] for field in fields}
 
 
 def read_rows(path: Path, fields: Fields) -> list[Row]:
     """The given fields of every row in a JSON Lines file."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
+    if not path.exists():
         raise TipGuardError(
-            f"Cannot read {path}: {error.strerror}. Give --data a folder that holds {path.name}, "
+            f"Cannot read {path}: there is no such file. Give --data a folder that holds {path.name}, "
             "or leave --data out to download the public data."
-        ) from error
-    except UnicodeError as error:
-        raise TipGuardError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    rows = []
-    for number, line in enumerate(lines, start=1):
-        if line.strip():
-            try:
-                rows.append(_parse(line, fields))
-            except ValueError as error:
-                raise TipGuardError(
-                    f"Cannot use line {number} of {path}: {getattr(error, 'msg', error)}. "
-                    f"Each line must be one JSON object with the fields {', '.join(fields)}."
-                ) from error
-    return rows
+        )
+    return [_checked(path, row, fields) for row in read_records(path)]
 
 
 def locate(name: str, folder: Path | None = None) -> Path:
