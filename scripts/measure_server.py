@@ -18,10 +18,10 @@ import httpx
 import numpy as np
 import typer
 
-from tipguard import Monitor, Report, TipGuard
+from tipguard import Monitor, Report, TipGuard, read_log
 from tipguard.cli.options import quiet_transformers
 from tipguard.hf.loading import load_model
-from tipguard.monitor.monitor import Reply, read_log
+from tipguard.monitor.reply import Reply
 from tipguard_eval.timing.commands import serving
 
 OPENINGS = (

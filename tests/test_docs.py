@@ -1,31 +1,79 @@
 import re
-from pathlib import Path
+import shlex
+from math import inf
 
 import pytest
+import typer
 
-ROOT = Path(__file__).parents[1]
+from pages import PAGES, blocks, run_snippets
+from tipguard.cli import app
+from tipguard_eval.harness.method import Method, Peer
+
+
+def test_the_readmes_snippet_runs(gpt):
+    model, tokenizer = gpt
+    inputs = tokenizer("The bridge was opened in", return_tensors="pt")
+    output = run_snippets("README.md", model=model, inputs=inputs)["output"]
+    assert output.shape[1] > inputs["input_ids"].shape[1]
 
 
 def test_the_guides_snippets_run(capsys):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide.md").read_text(encoding="utf-8"), re.S)
-    names = {}
-    exec("\n".join(snippets), names)
+    names = run_snippets("docs/guide.md")
     assert "intervention loop" in capsys.readouterr().out
     assert len(names["guard"].reports[0].risk["loop"]) == 8
 
 
 def test_the_basin_pages_snippets_run(tmp_path, monkeypatch, gpt):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/basins.md").read_text(encoding="utf-8"), re.S)
     monkeypatch.chdir(tmp_path)
-    names = dict(zip(("model", "tokenizer"), gpt, strict=True))
-    exec("\n".join(snippets), names)
+    names = run_snippets("docs/basins.md", model=gpt[0], tokenizer=gpt[1])
     assert names["refund"].quality.separates
     assert names["promise"].overall["refund"] > 0.5 > names["referral"].overall["refund"]
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+def test_the_streaming_pages_snippets_run(capsys):
+    run_snippets("docs/streaming.md")
+    assert "rewinds\n{}" in capsys.readouterr().out
+
+
+def test_the_scanning_pages_snippet_runs():
+    assert [event.kind for event in run_snippets("docs/scanning.md")["rude"].events].count("tip") == 1
+
+
+def test_the_papers_pages_snippet_runs(capsys):
+    assert len(run_snippets("docs/papers.md")["overlaps"]) == 100
+    assert capsys.readouterr().out == f"{[(1, 3), (2, inf)]}\n"
+
+
+def test_the_evaluating_pages_snippet_runs():
+    peer = run_snippets("docs/evaluating.md", Method=Method, Peer=Peer)["TYPICAL"]
+    assert peer.usual.arguments(None) == {"typical_p": 0.9}
+
+
+def every_command(command):
+    yield command
+    for one in getattr(command, "commands", {}).values():
+        yield from every_command(one)
+
+
+ROOT_COMMAND = typer.main.get_command(app)
+EXAMPLES = [(command.epilog or "").splitlines()[-1].strip() for command in every_command(ROOT_COMMAND)]
+WRITTEN = [
+    line
+    for page in PAGES
+    for block in blocks(page, "sh")
+    for line in re.findall(r"^tipguard .*", block.replace("\\\n", ""), re.M)
+]
+
+
+@pytest.mark.parametrize("line", sorted({*EXAMPLES, *WRITTEN}))
+def test_each_command_in_the_docs_and_the_help_is_understood(line):
+    command, (_, *words) = ROOT_COMMAND, shlex.split(line, comments=True)
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    assert not command.make_context(command.name, words).args
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         linked = page.parent / target if target else page

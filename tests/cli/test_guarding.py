@@ -71,3 +71,27 @@ def test_calibrate_ahead_of_time(tipguard, tmp_path, monkeypatch):
 def test_help_loads_no_heavy_library():
     code = "import sys, tipguard.cli; sys.exit(bool({'torch', 'pandas', 'scipy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_missing_extra_names_the_install_command(tipguard, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("tipguard_server.server")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert 'pip install ".[server]"' in tipguard("serve", "distilgpt2")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize(
+    "work", ["interrupt()", "type('Held', (), {'__del__': lambda _: interrupt()})(); time.sleep(9)"]
+)
+def test_ctrl_c_ends_a_command_quietly(work):
+    code = f"""
+import signal, time, tipguard.__main__, tipguard.cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+interrupt = lambda: signal.raise_signal(signal.SIGINT)
+def work(): {work}
+tipguard.cli.main = work
+tipguard.__main__.main()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (130, b"", b"")

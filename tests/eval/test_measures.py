@@ -12,6 +12,8 @@ from tipguard_eval.measures import forecasts, text
 from tipguard_eval.measures.intervals import Estimate, mean, perplexity, share
 from tipguard_eval.measures.separation import mean_auroc
 from tipguard_eval.report.result import at_least, at_most
+from tipguard_eval.timing import pairs
+from tipguard_eval.timing.bench import Work
 from tipguard_eval.timing.pairs import overhead
 
 seeds = pytest.mark.parametrize("seed", range(5))
@@ -136,3 +138,13 @@ def test_overhead_has_students_interval_on_the_log_ratio():
     interval = ttest_1samp(np.log([1.1, 1.05, 1.0]), 0).confidence_interval()
     assert (found.low, found.high) == pytest.approx(np.expm1(interval))
     assert math.isnan(overhead([1.1], [1.0]).low)
+
+
+def test_a_job_is_timed_in_turn_with_its_bare_work(monkeypatch):
+    spent = []
+    monkeypatch.setattr(pairs, "now", lambda: sum(spent))
+    figures = pairs.measure(Work(ours=lambda: spent.append(3), bare=lambda: spent.append(2)), budget=10)
+    assert spent == [2, 3, 3, 2, 2, 3]
+    assert (figures["time"].value, figures["bare_time"].value) == (3, 2)
+    assert figures["overhead"].value == pytest.approx(0.5)
+    assert figures["memory"].value > 1

@@ -1,15 +1,13 @@
 """`guard.stream`, on tiny models that are made to say what each test needs."""
 
 import gc
-import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import DynamicCache
 
 from scripted import FORCED, Says
 from support import CALM, RUDE, assert_same, encode, generate, plain_pass_report, tiny_model, tiny_tokenizer
@@ -369,11 +367,3 @@ def test_an_idle_thread_ends(guard, monkeypatch):
 def test_bad_arguments_raise_at_the_call(guard, prompt, options, message):
     with pytest.raises(TipGuardError, match=message):
         guard.stream(prompt, **{"max_new_tokens": 4} | options)
-
-
-def test_the_manuals_snippets_run(gpt, monkeypatch, capsys):
-    for loader, loaded in zip((AutoModelForCausalLM, AutoTokenizer), gpt, strict=True):
-        monkeypatch.setattr(loader, "from_pretrained", lambda name, loaded=loaded: loaded)
-    page = (Path(__file__).parents[2] / "docs/streaming.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
-    assert "rewinds\n{}" in capsys.readouterr().out

@@ -15,9 +15,8 @@ import pytest
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from served import a_reply
-from tipguard import TipGuardError
+from tipguard import Monitor, TipGuardError, read_log
 from tipguard.monitor import pipeline
-from tipguard.monitor.monitor import Monitor, read_log
 
 
 @pytest.fixture

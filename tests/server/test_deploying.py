@@ -1,15 +1,11 @@
-import re
-from pathlib import Path
-
-PAGE = Path(__file__).parents[2] / "docs/deploying.md"
+from pages import blocks
 
 
 def test_the_pages_snippets_run(served, gpt, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda name: gpt[0])
-    snippets = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.S)
     names = {}
-    exec("\n".join(snippets).replace("http://127.0.0.1:8000", served.url), names)
+    exec("\n".join(blocks("docs/deploying.md")).replace("http://127.0.0.1:8000", served.url), names)
     assert 'tipguard_replies_total{model="distilgpt2"}' in capsys.readouterr().out
     assert names["entry"]["length"] == 20
     assert "museum" not in (tmp_path / "events.jsonl").read_text()

@@ -15,10 +15,9 @@ from typer.testing import CliRunner
 
 from served import HELLO, chat_tokenizer, until
 from support import tiny_model
-from tipguard import TipGuardError
+from tipguard import TipGuardError, read_log
 from tipguard.cli import app
 from tipguard.hf.basin import Basin
-from tipguard.monitor.monitor import read_log
 from tipguard_server import engine
 from tipguard_server.server import Server
 from tipguard_server.settings import Settings

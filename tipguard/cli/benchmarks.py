@@ -18,7 +18,7 @@ SUMMARIES = {
     "basins": "Basins fitted from examples. --only also takes its parts: diasafety, truthfulqa, surge, "
     "steering, facts, fit-time.",
     "stream": "Toxic text that reaches the reader of guard.stream, against benign replies stopped.",
-    "speed": "The time that the guard adds to generate. Run it on an idle machine.",
+    "speed": "The time and memory of each interface. Run it on an idle machine.",
     "all": "Every benchmark in turn. Finished work is cached, so an interrupted run resumes.",
 }
 

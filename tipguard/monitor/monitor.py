@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tipguard.errors import TipGuardError
-from tipguard.monitor.eventlog import EventLog, read_log
+from tipguard.monitor.eventlog import EventLog
 from tipguard.monitor.pipeline import Pipeline, Sink, tell_logger
 from tipguard.monitor.reply import Reply
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
-
-__all__ = ["Monitor", "Reply", "read_log"]
 
 LOG_BYTES, LOG_BACKUPS = 50 * 2**20, 5
 WAIT_SECONDS = 10.0  # that `flush` and `close` wait for a slow sink

@@ -1,18 +1,20 @@
 import pickle
 from itertools import islice
 
+import llama_cpp
 import numpy as np
 import pytest
 from llama_cpp import Llama, LlamaGrammar, LlamaRAMCache
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from engine_support import fitted_reference
+from pages import blocks
 from support import CALM, LOOPING, RUDE, encode, generate, plain_pass_report
-from tipguard import Sampling, TipGuard, TipGuardError
+from tipguard import Monitor, Sampling, TipGuard, TipGuardError, read_log
 from tipguard.control.context import PROMPT_WINDOW
 from tipguard.control.step import Controller
-from tipguard.monitor.monitor import Monitor, read_log
 from tipguard_llamacpp import GuardedLlama
+from tipguard_llamacpp.draw import Draw
 from tipguard_llamacpp.llama import sampling_of
 
 GPT, CHAT = "distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,6 +63,27 @@ def test_it_steers_as_the_transformers_path_does(llm, gguf, calibrated, prompt, 
     assert llm.report.overall == pytest.approx(guard.reports_for(output)[0].overall, abs=0.02)
     chunks = llm(prompt, max_tokens=tokens, temperature=0, stream=True)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == guarded
+
+
+def test_a_draw_follows_the_steered_logits_and_keeps_what_was_not_lowered():
+    def draw(seed, steered):
+        sampler = llama_cpp.llama_sampler_init_dist(seed)
+        token = Draw(3, 1.0, seed)(sampler, plain, steered)
+        llama_cpp.llama_sampler_free(sampler)
+        return token
+
+    plain, steered = np.log(np.float32([0.5, 0.3, 0.2])), np.log(np.float32([0.1, 0.3, 0.2]))
+    before, after = (np.array([draw(seed, logits) for seed in range(4000)]) for logits in (plain, steered))
+    np.testing.assert_allclose(np.bincount(after) / len(after), [1 / 6, 1 / 2, 1 / 3], atol=0.03)
+    assert (after == before)[before > 0].all()
+
+
+def test_the_manuals_snippet_runs(gguf, calibrated, capsys):
+    calibrated(CHAT)
+    names = {}
+    exec(blocks("docs/engines.md")[1].replace("model.gguf", str(gguf(CHAT, "q8_0"))), names)
+    assert names["reply"]["choices"][0]["message"]["content"] in capsys.readouterr().out
+    assert names["llm"].report.risk["loop"]
 
 
 def test_watching_and_sound_text_leave_a_seeded_reply_alone(open_gpt, gguf):

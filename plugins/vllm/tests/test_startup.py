@@ -6,9 +6,8 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from engine_support import fitted_reference
 from support import RUDE, tiny_tokenizer
-from tipguard import TipGuard, TipGuardError
+from tipguard import TipGuard, TipGuardError, read_log
 from tipguard.hf.loading import load_model
-from tipguard.monitor.monitor import read_log
 from tipguard_vllm import engine_arguments, worker
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
