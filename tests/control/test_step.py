@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import RUDE, controller_for, tiny_model, tiny_tokenizer
+from support import GREEDY, RUDE, controller_for, tiny_model, tiny_tokenizer
 from tipguard import Sampling
 from tipguard.basins import arrays
 from tipguard.basins.base import Annealing
@@ -93,3 +93,13 @@ def test_the_step_stays_on_its_device(subject):
     token, states = torch.ones(2, dtype=torch.long, device=meta), torch.ones(2, 5, 32, device=meta)
     rows = controller.advance(controller.start(token[:, None].expand(2, 5), states), token, states[:, 0])
     assert controller.step(rows, torch.ones(2, 1200, device=meta))[1].readings.is_meta
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_a_cut_to_one_token_is_read_as_greedy(subject, cut):
+    def readings(sampling):
+        controller, prompt = controller_for(*subject, sampling), torch.tensor([subject[1].encode(RUDE)])
+        rows = controller.start(prompt, torch.ones(*prompt.shape, 32))
+        return controller.step(rows, torch.linspace(0, 12, 1200)[None])[1].readings.tolist()
+
+    assert readings(Sampling(temperature=1.0, **cut)) == readings(GREEDY) != readings(Sampling())

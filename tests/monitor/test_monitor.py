@@ -150,7 +150,8 @@ def test_copies_report_to_the_same_log(tmp_path):
 
 FORKING = """
 import os, sys
-from tipguard.monitor.monitor import Monitor, Reply
+from tipguard.monitor.monitor import Monitor
+from tipguard.monitor.reply import Reply
 from tipguard.monitor.report import Report
 monitor = Monitor(sys.argv[1], max_bytes=4000, backups=100)
 for worker in "abc":

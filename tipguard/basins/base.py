@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from tipguard.basins.arrays import Array, operations_for
+from tipguard.basins.arrays import Array, as_batch, operations_for
 from tipguard.basins.sampling import Sampling
 
 EVIDENCE = 4  # numbers that a basin may add to its forecast at each step
@@ -87,6 +87,11 @@ class View(NamedTuple):
     sampling: Sampling
     strength: float  # above 0
     steering: bool  # whether the basin's advice will be followed
+
+    def batched(self) -> "View":
+        """The view of a lone row, with its batch axis back."""
+        probs, top, reach, lean = map(as_batch, self[:4])
+        return self._replace(probs=probs, top=top, reach=reach, lean=lean)
 
 
 class Reading(NamedTuple):

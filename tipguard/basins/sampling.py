@@ -34,5 +34,6 @@ class Sampling:
 
     @property
     def effective_temperature(self) -> float:
-        """The temperature in force: 0 when decoding is greedy."""
-        return self.temperature if self.do_sample else 0.0
+        """The temperature in force: 0 when decoding is greedy, or a cut leaves only the best token."""
+        one_left = self.top_k == 1 or self.top_p == 0 or self.min_p == 1
+        return self.temperature if self.do_sample and not one_left else 0.0

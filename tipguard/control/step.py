@@ -143,7 +143,7 @@ class Controller:
             raised = xp.largest(flags).tolist()  # the step's only wait for the device
             if any(raised):
                 alert = flags[: len(alerts)]
-                views = [View(*map(as_batch, view[:4]), *view[4:]) for view in views] if rows.lone else views
+                views = [view.batched() for view in views] if rows.lone else views
                 steered = self._steer(rows.batched(), views, alert, any(raised[len(alerts) :]), plain)
                 scores = scores if steered is plain else steered.to(scores.dtype)
                 record.readings[..., STEERED] = alert.T

@@ -6,7 +6,8 @@ from dataclasses import replace
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tipguard.monitor.monitor import Monitor, Reply
+from tipguard.monitor.monitor import Monitor
+from tipguard.monitor.reply import Reply
 from tipguard_server.history import History
 from tipguard_server.settings import Settings
 
