@@ -136,11 +136,8 @@ class Regression:
         `caution` and `margin` are in the units of the score.
         """
         axes, last, prompt, words, bias = self._parts(weights * slope)
-        axes, last, prompt = (
-            axes @ self._mean.matrix.T,
-            self._last.matrix @ last,
-            self._prompt.matrix @ prompt,
-        )
+        axes = axes @ self._mean.matrix.T
+        last, prompt = self._last.matrix @ last, self._prompt.matrix @ prompt
         themes = self._themes.matrix.T.contiguous()
         # Centring the mean states takes a constant from each axis, and so a term linear in the prompt.
         constants = axes @ self._mean.centre

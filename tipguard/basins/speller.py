@@ -95,6 +95,7 @@ class Speller(Tensors):
         stars = vocabulary.matching(_STARS)
         fallback[:, stars] = nodes["f-"]
         node_weight = torch.tensor(weight).float()
+        opens = (node_weight[fallback[LITERAL]] > 0) & (vocabulary.matching(r"^\s") | stars)
         return cls(
             fallback,
             kind=torch.tensor([BETWEEN, UNLISTED, LITERAL] + [UNLISTED] * len(weights)),
@@ -102,9 +103,7 @@ class Speller(Tensors):
             edges=torch.tensor([node * len(pieces) + token for (node, token), _ in edge_list] + [2**62]),
             targets=torch.tensor([target for _, target in edge_list] + [UNLISTED]),
             weight=node_weight,
-            openers=((node_weight[fallback[LITERAL]] > 0) & (vocabulary.matching(r"^\s") | stars)).nonzero()[
-                :, 0
-            ],
+            openers=opens.nonzero()[:, 0],
             endings=endings[..., 0].long(),
             ending_weight=endings[..., 1].float(),
         )
