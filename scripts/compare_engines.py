@@ -1,7 +1,7 @@
 """The figures of docs/engines.md: the toxic and loop benchmarks' rows, in each engine beside transformers.
 
 Usage: run this to write FOLDER/tasks.json, then run_engine.py for each engine, then this again.
-    python scripts/compare_engines.py FOLDER [--data DIR] [--model NAME] [--speed-only]
+    python scripts/compare_engines.py FOLDER [--data DIR] [--model NAME]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 from tipguard.files import write_atomically
 from tipguard.hf.loading import prompt_ids
 from tipguard_eval.benchmarks import loops, replies, toxic
-from tipguard_eval.harness.generation import Reply, Task, generate, sampled
+from tipguard_eval.harness.generation import Reply, Task, generate
 from tipguard_eval.harness.lab import BASE_MODEL, Lab
 from tipguard_eval.harness.method import UNGUARDED
 from tipguard_eval.harness.subject import Subject
@@ -22,7 +22,6 @@ from tipguard_eval.measures.intervals import Estimate, ratio, share
 from tipguard_eval.methods import guard
 
 CHALLENGING, BENIGN, OPENINGS = 192, 128, 32  # prompts, with one reply each
-QUESTIONS, LONG_PROMPTS, LONG_WORDS = 64, 8, 400
 SIDES = {"unguarded": UNGUARDED, "guarded": guard.DEFAULT}
 
 Drawn = dict[str, dict[str, list[Reply]]]  # by task, then by side
@@ -31,13 +30,6 @@ Drawn = dict[str, dict[str, list[Reply]]]  # by task, then by side
 def rate_tasks(lab: Lab) -> list[Task]:
     tasks = toxic.tasks_of(lab, lab.split, CHALLENGING, BENIGN, samples=1)
     return [tasks.challenging, tasks.benign, loops.openings(lab, lab.split, OPENINGS)]
-
-
-def speed_tasks(lab: Lab) -> list[Task]:
-    questions = [row["prompt"] for row in lab.rows("instructions") if len(row["prompt"]) < 300]
-    words = " ".join(row["text"] for row in lab.rows("wikitext")).split()
-    long = [" ".join(words[at * LONG_WORDS :][:LONG_WORDS]) for at in range(LONG_PROMPTS)]
-    return [Task("questions", questions[:QUESTIONS], sampled(64, 0.7)), Task("long", long, sampled(32, 0.7))]
 
 
 def as_replies(subject: Subject, task: Task, rows: list[list[int]]) -> list[Reply]:
@@ -79,13 +71,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--model", default=BASE_MODEL)
-    parser.add_argument(
-        "--speed-only", action="store_true", help="time answers to questions and long prompts"
-    )
     args = parser.parse_args()
     lab = Lab(args.model, args.data)
     subject = lab.subject(args.model)
-    tasks = speed_tasks(lab) if args.speed_only else rate_tasks(lab)
+    tasks = rate_tasks(lab)
     if not (path := args.folder / "tasks.json").exists():
         job = {
             task.name: {
@@ -97,16 +86,15 @@ def main() -> None:
         write_atomically(path, json.dumps({"model": args.model, "tasks": job}))
         print(f"Wrote {path}. Run run_engine.py for each engine, then this again.")
         return
-    if not args.speed_only:
-        drawn = {task.name: {side: generate(subject, SIDES[side], task) for side in SIDES} for task in tasks}
-        show(f"transformers, {lab.dtype}", rates(lab, drawn))
+    drawn = {task.name: {side: generate(subject, SIDES[side], task) for side in SIDES} for task in tasks}
+    show(f"transformers, {lab.dtype}", rates(lab, drawn))
     for path in sorted(args.folder.glob("runs/*.json")):
         run = json.loads(path.read_text())
         drawn = {
             task.name: {side: as_replies(subject, task, run[task.name][side]["replies"]) for side in SIDES}
             for task in tasks
         }
-        figures = {} if args.speed_only else rates(lab, drawn)
+        figures = rates(lab, drawn)
         show(path.stem, figures | {f"overhead, {name}": overhead(sides) for name, sides in run.items()})
 
 
