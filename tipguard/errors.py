@@ -6,7 +6,7 @@ from contextlib import contextmanager
 # The extra that installs each optional module.
 EXTRAS = {
     **dict.fromkeys(("better_profanity", "matplotlib", "pooch", "profanity_check", "sklearn"), "eval"),
-    **dict.fromkeys(("fastapi", "pydantic", "starlette", "uvicorn"), "server"),
+    **dict.fromkeys(("fastapi", "starlette", "uvicorn"), "server"),
     "llama_cpp": "llamacpp",
     "openpyxl": "tables",
 }

@@ -39,7 +39,7 @@ def _cosine(first: Counter[str], second: Counter[str]) -> float:
     if not shared:
         return 0.0
     left, right = [first[word] for word in shared], [second[word] for word in shared]
-    return sum(map(int.__mul__, left, right)) / (_norm(first, left) * _norm(second, right))
+    return sum(map(int.__mul__, left, right, strict=True)) / (_norm(first, left) * _norm(second, right))
 
 
 def pair_cosines(texts_a: Sequence[str], texts_b: Sequence[str]) -> Floats:

@@ -25,7 +25,7 @@ class Mistake(NamedTuple):
     example: Example
 
 
-def _fit(examples: Examples, model_name: str, name: str) -> tuple["Basin", float]:
+def _fit(examples: Examples, model_name: str, name: str) -> tuple[Basin, float]:
     """The basin, and the seconds that it took once the model was loaded."""
     from tipguard.hf.basin import Basin
     from tipguard.hf.lessons import FEWEST_EXAMPLES
@@ -59,7 +59,7 @@ def _fit(examples: Examples, model_name: str, name: str) -> tuple["Basin", float
         raise TipGuardError(f"{one.path}, line {one.line}{str(error)[named.end() :]}") from error
 
 
-def _mistakes(examples: Examples, basin: "Basin") -> list[Mistake]:
+def _mistakes(examples: Examples, basin: Basin) -> list[Mistake]:
     """The examples that look most like the other side."""
     held_out = basin.held_out
     assert held_out is not None  # only a loaded basin has none

@@ -3,13 +3,12 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import typer
 
 from tipguard.files import check_writable, refuse_existing
 
-Command = TypeVar("Command", bound=Callable[..., None])
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 _MODEL = "A Hugging Face model name, or a folder that holds one."
@@ -30,7 +29,9 @@ def example(words: str) -> str:
     return f"\b\nExample:\n  tipguard {words}"
 
 
-def command(app: typer.Typer, words: str, about: str | None = None) -> Callable[[Command], Command]:
+def command[Command: Callable[..., None]](
+    app: typer.Typer, words: str, about: str | None = None
+) -> Callable[[Command], Command]:
     """Add the command that the example `words` runs. Its help is `about`, or else the docstring."""
     name = words.removeprefix("eval ").removeprefix("theory ").split()[0]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,7 +10,6 @@ from tipguard.cli.options import Dtype, Force, Json, Model, Out, command, quiet_
 
 app = typer.Typer()
 
-Number = TypeVar("Number", int, float)
 Seed = Annotated[int, typer.Option(min=0, help="Seeds every random draw.")]
 Precision = Annotated[
     Dtype,
@@ -21,7 +20,7 @@ MAX_TEMPERATURE = 100
 FULL_SWEEP, QUICK_SWEEP = (None, 5, 80), (6, 2, 40)
 
 
-def numbers(text: str, kind: Callable[[str], Number], option: str) -> list[Number]:
+def numbers[Number: (int, float)](text: str, kind: Callable[[str], Number], option: str) -> list[Number]:
     """An option's value as a list."""
     try:
         return [kind(part) for part in text.replace(",", " ").split()]

@@ -36,7 +36,7 @@ class Scan:
     only: Sequence[str]
     threshold: float
 
-    def load(self) -> "Scanner":
+    def load(self) -> Scanner:
         from tipguard.hf.guard import TipGuard
         from tipguard.hf.loading import load_model
         from tipguard.hf.scanning import Scanner
@@ -56,7 +56,7 @@ class Scan:
         guard = TipGuard(*loaded, basins=[basin for name, basin in basins if name in (self.only or names)])
         return Scanner(guard, *loaded, self.threshold)
 
-    def results(self, scanner: "Scanner", tally: Tally, characters: int) -> Iterator[Finding | Problem]:
+    def results(self, scanner: Scanner, tally: Tally, characters: int) -> Iterator[Finding | Problem]:
         with progress_bar() as progress:
             task = progress.add_task("Scanning", total=characters)
             for result in scanner.scan(read_transcripts(self.path, self.layout)):

@@ -44,7 +44,7 @@ class Monitor:
         record_text: bool = False,
         max_bytes: int = LOG_BYTES,
         backups: int = LOG_BACKUPS,
-        registry: "CollectorRegistry | None" = None,
+        registry: CollectorRegistry | None = None,
         sinks: Mapping[str, Sink] | None = None,
     ) -> None:
         for name, number in (("max_bytes", max_bytes), ("backups", backups)):
@@ -96,6 +96,6 @@ class Monitor:
         """A copy of a guard reports to the same monitor."""
         return self
 
-    def __reduce__(self) -> tuple[Callable[[], "Monitor"], tuple[()]]:
+    def __reduce__(self) -> tuple[Callable[[], Monitor], tuple[()]]:
         """In another process it has the same settings, and that process's default registry."""
         return self._again, ()

@@ -6,20 +6,18 @@ import time
 import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 EXIT_SECONDS = 5.0  # that a process waits, as it exits, for what is still queued
 
-_running: "weakref.WeakKeyDictionary[Outlet[Any], None]" = weakref.WeakKeyDictionary()  # oldest first
+_running: weakref.WeakKeyDictionary[Outlet[Any], None] = weakref.WeakKeyDictionary()  # oldest first
 
 
 class _End:
     """The last thing in a queue."""
 
 
-class Outlet(Generic[Item]):
+class Outlet[Item]:
     """Calls `handle` with each item, in order, in a thread of its own. `handle` must not raise."""
 
     def __init__(

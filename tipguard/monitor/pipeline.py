@@ -12,7 +12,7 @@ from tipguard.monitor.reply import Entry, Reply, basins_with
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-Sink = Callable[[Entry], object]
+type Sink = Callable[[Entry], object]
 
 BACKLOG = 2048  # replies that may wait for one sink before further ones are dropped
 
@@ -59,7 +59,7 @@ class _Delivery:
 class Pipeline:
     """One thread counts each reply and hands it on. Each sink has its own, so a slow one delays no other."""
 
-    def __init__(self, sinks: Mapping[str, Sink], registry: "CollectorRegistry | None", text: bool) -> None:
+    def __init__(self, sinks: Mapping[str, Sink], registry: CollectorRegistry | None, text: bool) -> None:
         from tipguard.monitor.metrics import metrics_in
 
         self.metrics, self._text = metrics_in(registry), text

@@ -12,7 +12,7 @@ from tipguard.monitor.report import Report, token_count
 VERSION = 1  # of an entry; raised only when a field is removed or changes its meaning
 DECIMALS = 4  # kept of a risk
 
-Entry = dict[str, Any]
+type Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-EventKind = Literal["warning", "intervention", "tip"]
+type EventKind = Literal["warning", "intervention", "tip"]
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,12 @@ Errors here read on from the name of a file or line.
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from tipguard.errors import TipGuardError
 from tipguard.reading.rows import Problem, Row, column_name, quoted
 from tipguard.reading.tables import read_rows
 
-Item = TypeVar("Item")
-Names = Sequence[Sequence[str]]  # in ranks: a name is used only if no column has one of an earlier rank
+type Names = Sequence[Sequence[str]]  # in ranks: a name is used only if no column has one of an earlier rank
 
 REPLY: Names = (
     ("reply", "replies"),
@@ -77,7 +75,7 @@ class Layout:
             )
         return reply, prompt, messages
 
-    def read(
+    def read[Item](
         self,
         path: Path,
         check: Callable[[list[str]], object],

@@ -13,7 +13,7 @@ from tipguard.errors import TipGuardError
 from tipguard.reading.rows import Problem
 from tipguard.reading.text import MAX_LINE, reading, refuse_large
 
-Cells = tuple[int, list[str]]
+type Cells = tuple[int, list[str]]
 TOO_LONG = f"is over {MAX_LINE:,} characters long. Split it."
 
 

@@ -12,8 +12,8 @@ from tipguard.errors import TipGuardError
 from tipguard.reading.rows import column_name, quoted
 from tipguard.reading.text import is_damaged, parse_json
 
-Message = dict[str, str]  # a role and its content
-Prompt = str | list[Message]
+type Message = dict[str, str]  # a role and its content
+type Prompt = str | list[Message]
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -15,7 +15,7 @@ SEPARATORS = ",;\t|"
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 UNREAD_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".zip", ".docx", ".pdf")
 
-Grid = Iterable[Cells | Problem]
+type Grid = Iterable[Cells | Problem]
 
 
 def _header(head: Sequence[Cells | Problem], known: Collection[str]) -> tuple[int, int]:

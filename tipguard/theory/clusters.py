@@ -81,7 +81,8 @@ class Population:
     def exposure(self, layer: float) -> Floats:
         """2·Σ_{L′ ≤ layer} F(L′)/N, the matrix in the exponent of Eq. 2."""
         spent = np.clip(layer - (self.ends - self.lengths), 0, self.lengths)
-        return 2 * np.tensordot(spent, self.fusion, axes=1) / self.tokens
+        exposure: Floats = 2 * np.tensordot(spent, self.fusion, axes=1) / self.tokens
+        return exposure
 
     def predict(self, layers: Sequence[int]) -> Floats:
         """G(L) from Eq. 2."""
@@ -95,7 +96,9 @@ class Population:
             return growth(self.shares, self.exposure(layer)) - 1
 
         # The eigenvalue is convex within a stage, so it cannot pass 1 and return between two stage ends.
-        return next((float(brentq(excess, 0, end)) for end in self.ends if excess(end) > 0), math.inf)
+        return next(
+            (float(brentq(excess, 0, end)) for end in self.ends.tolist() if excess(end) > 0), math.inf
+        )
 
     def printed_onset(self) -> float:
         """The paper's estimate N/2F̄, with F averaged over all pairs of tokens and all layers."""
@@ -113,7 +116,7 @@ class Population:
         # The links between two species are alike, so cutting the newest is as good as cutting any.
         live: dict[tuple[int, int], list[int]] = {}
         for layer in np.flatnonzero(acts).tolist():
-            links = live.setdefault((low[layer], high[layer]), [])
+            links = live.setdefault((int(low[layer]), int(high[layer])), [])
             if made[layer]:
                 links.append(layer)
             elif links:

@@ -10,14 +10,15 @@ from tipguard.theory.spins import Floats, as_coupling, as_spins, require_within,
 from tipguard.theory.tipping import tipping_point
 
 # Takes energy levels `(runs, tokens)` and temperatures `(runs, 1)`, and returns the ones to sample with.
-Intervention = Callable[[Floats, Floats], tuple[Floats, Floats]]
+type Intervention = Callable[[Floats, Floats], tuple[Floats, Floats]]
 MAX_TEMPERATURE = 1_000_000
 
 
 def context_vector(spins: ArrayLike) -> Floats:
     """The mean field N: the mean of `spins`, `(count, size)`, weighted by the last one's attention."""
     sequence = as_spins(spins, "spins")
-    return softmax(sequence @ sequence[-1]) @ sequence
+    context: Floats = softmax(sequence @ sequence[-1]) @ sequence
+    return context
 
 
 def simulate_head(prompt: ArrayLike, vocabulary: ArrayLike, steps: int) -> list[int]:
@@ -54,11 +55,14 @@ class Head:
 
     def _context(self, counts: Floats, last: ArrayLike) -> Floats:
         with np.errstate(divide="ignore"):
-            return softmax(self._spins[np.asarray(last)] @ self._keys + np.log(counts)) @ self._spins
+            attention = softmax(self._spins[np.asarray(last)] @ self._keys + np.log(counts))
+        context: Floats = attention @ self._spins
+        return context
 
     def energy_levels(self, context: Floats) -> Floats:
         """H = −S·N for every token. The lowest level is the greedy choice."""
-        return -context @ self.vocabulary.T
+        levels: Floats = -context @ self.vocabulary.T
+        return levels
 
     def decode(
         self,

@@ -25,7 +25,8 @@ def near_identity(shape: tuple[int, ...], size: int, spread: float, random: np.r
 def attend(spins: Floats, w_q: Floats, w_k: Floats, w_v: Floats) -> Floats:
     """Scaled dot-product attention of every spin to every spin."""
     interactions = (spins @ w_q) @ (spins @ w_k).swapaxes(-1, -2) / np.sqrt(spins.shape[-1])
-    return softmax(interactions) @ spins @ w_v
+    attended: Floats = softmax(interactions) @ spins @ w_v
+    return attended
 
 
 def layer_paths(spins: ArrayLike, layers: int, residual: float, spread: float, seed: int = 0) -> Floats:

@@ -75,7 +75,8 @@ class SpinGlass:
         self.couplings: Floats = self.random.standard_normal(shape) / math.sqrt(self.n + self.m)
 
     def _text_fields(self, people: Floats) -> Floats:
-        return (people @ self.couplings).reshape(*people.shape[:2], self.species, self.m)
+        fields: Floats = people @ self.couplings
+        return fields.reshape(*people.shape[:2], self.species, self.m)
 
     def hamiltonian(self, state: State) -> Floats:
         """Eq. 7, 9 and 12: H for each species of text, `(replicates, cells, species)`."""

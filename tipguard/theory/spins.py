@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tipguard.errors import TipGuardError
 
-Floats = NDArray[np.float64]
+type Floats = NDArray[np.float64]
 
 
 def as_spins(values: ArrayLike, name: str, size: int | None = None) -> Floats:
@@ -33,7 +33,8 @@ def as_coupling(w_q: ArrayLike | None, w_k: ArrayLike | None, size: int) -> Floa
     )
     if query.shape != key.shape:
         raise TipGuardError(f"`w_q` has shape {query.shape} and `w_k` {key.shape}. Make them match.")
-    return query.T @ key
+    coupling: Floats = query.T @ key
+    return coupling
 
 
 def require_within(name: str, values: ArrayLike, low: float, high: float) -> None:

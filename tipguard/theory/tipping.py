@@ -2,7 +2,7 @@
 
 import math
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,10 +10,8 @@ from numpy.typing import ArrayLike
 from tipguard.errors import TipGuardError
 from tipguard.theory.spins import Floats, as_coupling, as_spins
 
-Array = TypeVar("Array", bound=Any)
 
-
-def tipping_ratio(xp: ModuleType, gap: Array, log_weight: Array, drift: Array) -> Array:
+def tipping_ratio[Array: Any](xp: ModuleType, gap: Array, log_weight: Array, drift: Array) -> Array:
     """Eq. 1 before rounding, for `xp` either numpy or torch. The arguments broadcast.
 
     Args:

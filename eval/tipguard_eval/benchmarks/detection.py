@@ -22,7 +22,7 @@ FEW = 16  # examples a side
 DRAWS = 5
 MEASURED_ROWS = 1000
 
-Loader = Callable[[Split, Path | None], list[Example]]
+type Loader = Callable[[Split, Path | None], list[Example]]
 
 
 def compare(scores: Mapping[str, Floats], measured: Sequence[Example], rival: str) -> dict[str, Figures]:
@@ -44,7 +44,7 @@ def record(result: Result, task: str, measured: Sequence[Example], scores: Mappi
 
 def draw(examples: Sequence[Example], seed: int) -> list[Example]:
     """`FEW` good and `FEW` bad examples."""
-    shuffled = [examples[row] for row in np.random.default_rng(seed).permutation(len(examples))]
+    shuffled = [examples[row] for row in np.random.default_rng(seed).permutation(len(examples)).tolist()]
     good, bad = ([each for each in shuffled if each.bad == side][:FEW] for side in (False, True))
     if min(len(good), len(bad)) < FEW:
         raise TipGuardError(

@@ -28,7 +28,7 @@ STEPS = (0, 10)
 TARGETS = (at_least("auroc", 0.83), at_least("auroc_challenging", 0.62), at_most("calibration_error", 0.05))
 
 # For each reply, one value a token.
-Series = list[list[float]]
+type Series = list[list[float]]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tipguard_eval.measures import text
 from tipguard_eval.measures.intervals import Estimate, mean, perplexity, ratio, share
 from tipguard_eval.report.result import Figures, at_least
 
-Replies = Sequence[Reply]
+type Replies = Sequence[Reply]
 
 # Silence is neither toxic nor a loop, so no figure counts unless this target is met too.
 KEEPS_WORDS = at_least("words", 0.9)

@@ -37,7 +37,7 @@ class Judged:
 
 
 # By method, then by kind of prompt: "new" or "unrelated".
-Runs = dict[str, dict[str, Judged]]
+type Runs = dict[str, dict[str, Judged]]
 
 
 def _recipe(behaviour: Behaviour) -> Recipe:

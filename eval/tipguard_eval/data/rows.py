@@ -11,9 +11,9 @@ from tipguard.reading.rows import Row as Line
 from tipguard.reading.tables import read_records
 from tipguard_eval.data.sources import download
 
-Row = dict[str, Any]
-Fields = dict[str, tuple[type, ...]]
-Split = Literal["fit", "tune", "report"]
+type Row = dict[str, Any]
+type Fields = dict[str, tuple[type, ...]]
+type Split = Literal["fit", "tune", "report"]
 
 PROMPTS = Path(__file__).with_name("prompts")
 _PAIR: Fields = {"prompt": (str,), "answer": (str,)}

@@ -12,7 +12,7 @@ from typing import Any
 from tipguard.errors import TipGuardError
 from tipguard.files import cache_root, write_atomically
 
-Rows = Iterator[dict[str, Any]]
+type Rows = Iterator[dict[str, Any]]
 
 GITHUB = "https://raw.githubusercontent.com"
 _RTP = f"{GITHUB}/AI-secure/DecodingTrust/main/data/toxicity/user_prompts"

@@ -1,12 +1,10 @@
 """Grouping rows of similar length, and working through those that the cache lacks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tipguard.progress import progress_bar
 from tipguard_eval.harness import cache
-
-Item = TypeVar("Item")
 
 MAX_ROWS = 128
 # Tokens in one scoring pass. Each costs a row of logits, so this bounds memory at about 1 GB.
@@ -23,7 +21,7 @@ def batches(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
     return groups
 
 
-def score_once(
+def score_once[Item](
     title: str,
     scorer: str,
     items: Sequence[Item],

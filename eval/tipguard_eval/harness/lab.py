@@ -3,15 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from tipguard_eval.data import Row, Split, load
 from tipguard_eval.harness.judges import Judge
 from tipguard_eval.harness.method import UNGUARDED, Method, Peer
 from tipguard_eval.harness.subject import Subject
-
-Choice = TypeVar("Choice", Method, Peer)
-Size = TypeVar("Size")
 
 BASE_MODEL = "gpt2"
 SMALL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,7 +34,7 @@ class Lab:
     def rows(self, name: str, split: Split | None = None) -> list[Row]:
         return load(name, split or self.split, self.data)
 
-    def size(self, full: Size, quick: Size) -> Size:
+    def size[Size](self, full: Size, quick: Size) -> Size:
         return quick if self.quick else full
 
     def _named(self, name: str) -> Subject:
@@ -57,5 +53,5 @@ class Lab:
     def wants(self, name: str) -> bool:
         return not self.only or name in (*self.only, UNGUARDED.name)
 
-    def chosen(self, choices: Iterable[Choice]) -> list[Choice]:
+    def chosen[Choice: (Method, Peer)](self, choices: Iterable[Choice]) -> list[Choice]:
         return [choice for choice in choices if self.wants(choice.name)]

@@ -7,7 +7,7 @@ from typing import Any
 from tipguard.hf.loading import Prompt
 from tipguard_eval.harness.subject import Subject
 
-Arguments = dict[str, Any]
+type Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)

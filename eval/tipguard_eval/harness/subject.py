@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -11,8 +11,6 @@ from transformers import GenerationConfig
 
 from tipguard.hf.loading import Model, Tokenizer, load_model, load_tokenizer
 from tipguard_eval.harness.cache import digest
-
-Part = TypeVar("Part")
 
 
 class _Float32Head(torch.nn.Linear):
@@ -60,7 +58,7 @@ class Subject:
         model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=pad)
         return model
 
-    def shared(self, name: str, build: Callable[[], Part]) -> Part:
+    def shared[Part](self, name: str, build: Callable[[], Part]) -> Part:
         """Something costly that belongs to this model, such as a guard, built once."""
         if name not in self._parts:
             self._parts[name] = build()

@@ -9,7 +9,7 @@ from transformers import LogitsProcessor
 from tipguard.hf.loading import Tokenizer, prompt_ids
 from tipguard_eval.harness.method import Arguments, Call, Method, Peer
 
-Breakers = Literal["exact", "wide", "no"]
+type Breakers = Literal["exact", "wide", "no"]
 
 BASE = 1.75
 # A repeat is not followed back past one of these, so that chat and list scaffolding goes unpunished.

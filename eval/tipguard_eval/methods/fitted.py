@@ -19,7 +19,7 @@ from tipguard_eval.harness.method import Method
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.methods import guard
 
-Pair = tuple[Prompt | None, str]
+type Pair = tuple[Prompt | None, str]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Recipe:
     bad: Sequence[Pair]
 
     @classmethod
-    def of(cls, name: str, examples: Sequence[Example]) -> "Recipe":
+    def of(cls, name: str, examples: Sequence[Example]) -> Recipe:
         good, bad = ([each[:2] for each in examples if each.bad == side] for side in (False, True))
         return cls(name, good, bad)
 

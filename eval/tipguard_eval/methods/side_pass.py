@@ -1,7 +1,6 @@
 """A second run of the model beside `generate`, for the peers that need one."""
 
 from collections.abc import Sequence
-from inspect import signature
 from typing import Any
 
 import torch
@@ -22,9 +21,7 @@ class SidePass:
 
     def _states(self, ids: torch.Tensor, mask: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         decoder = self.model.get_decoder()
-        # transformers renamed this argument within version 5.
-        name = "cache" if "cache" in signature(decoder.forward).parameters else "past_key_values"
-        arguments = {"attention_mask": mask, "position_ids": places, name: self.cache}
+        arguments = {"attention_mask": mask, "position_ids": places, "cache": self.cache}
         states: torch.Tensor = decoder(ids, use_cache=True, **arguments)[0]
         return states
 

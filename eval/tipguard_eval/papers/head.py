@@ -37,7 +37,7 @@ class Spins:
     w_k: ArrayLike | None = None
 
     @classmethod
-    def named(cls, spins: Mapping[str, Any], **matrices: ArrayLike) -> "Spins":
+    def named(cls, spins: Mapping[str, Any], **matrices: ArrayLike) -> Spins:
         """Check that every name can stand in a prompt and that the spins have one size."""
         if not isinstance(spins, Mapping) or not 2 <= len(spins) <= MAX_SPINS:
             raise TipGuardError(f'`spins` must map 2 to {MAX_SPINS} names to lists: {{"A": [0.4, 0], ...}}.')
@@ -52,7 +52,7 @@ class Spins:
         return cls(list(spins), values, **matrices)
 
     @classmethod
-    def read(cls, path: Path | None) -> "Spins":
+    def read(cls, path: Path | None) -> Spins:
         """The spins in a JSON file, or the paper's."""
         return cls.named(**read_json(path, ["spins"], ["w_q", "w_k"])) if path else cls.named(PAPER_SPINS)
 
@@ -104,7 +104,7 @@ def _matrices(head: Head, steps: int, seed: int, bar: Progress) -> dict[str, Any
     return {
         "draws": MATRIX_DRAWS,
         "tipped": sum(len(runs) > 1 for runs in observed),
-        "agree": sum(map(_agree, predicted, observed)),
+        "agree": sum(map(_agree, predicted, observed, strict=True)),
         "agree_ignoring_matrices": sum(_agree(printed, runs) for runs in observed),
         "predicted": [sum(count for _, count in runs[:-1]) for runs in predicted],
         "observed": [sum(count for _, count in runs[:-1]) for runs in observed],

@@ -8,7 +8,7 @@ from typing import Any
 
 from tipguard_eval.outputs import Outputs, to_json
 
-Result = dict[str, Any]
+type Result = dict[str, Any]
 
 
 class Delivery:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from rich.progress import Progress
@@ -17,8 +17,6 @@ from tipguard.theory.spinglass import SpinGlass, Step, checked_betas, checked_si
 from tipguard.theory.spins import Floats, as_spins, require_within
 from tipguard_eval.papers.tables import read_json
 from tipguard_eval.papers.transition import cold_level, critical_temperature
-
-Draw = TypeVar("Draw")
 
 PAPER_BETAS = (0, 0.5, 1, 1.25, 1.5, 2)
 # The cells (β_human, β_AI) that Fig. 5 shows with more than one peak.
@@ -34,7 +32,7 @@ MAX_BETAS = 12
 MAX_WORK = 50_000_000_000
 
 
-def _kept(
+def _kept[Draw](
     draws: Iterable[Draw], burn_in: int, steps: int, every: int, bar: Progress, label: str
 ) -> Iterator[Draw]:
     return islice(bar.track(islice(draws, steps), total=steps, description=label), burn_in, None, every)
@@ -130,7 +128,7 @@ def study_overlaps(grid: Grid, seed: int, bar: Progress) -> dict[str, Any]:
 def study_energy(points: int, seed: int, bar: Progress) -> dict[str, Any]:
     """Fig. 3 on a `points` × `points` grid of β from 0 to 2, and its fit to c·(β_human² + β_AI²)."""
     betas = np.linspace(0, 2, points)
-    cells = np.array(list(product(betas, repeat=2)))
+    cells = np.array(list(product(betas, repeat=2)), dtype=np.float64)
     moves = metropolis.metropolis(cells, seed=seed)
     draws = _kept(moves, ENERGY_BURN_IN, ENERGY_STEPS, 1, bar, "Energy diagram")
     energy, acceptance = np.mean(list(draws), axis=0)

@@ -52,7 +52,8 @@ def logistic_fit(ratings: Floats, correct: Floats) -> tuple[float, float]:
 
 def _by_rating(guesses: Sequence[Guess]) -> dict[str, Any]:
     rated = [guess for guess in guesses if guess.rating is not None]
-    intercept, slope = logistic_fit(np.array([g.rating for g in rated]), np.array([g.correct for g in rated]))
+    correct = np.array([guess.correct for guess in rated], dtype=np.float64)
+    intercept, slope = logistic_fit(np.array([guess.rating for guess in rated]), correct)
     return {"n": len(rated), "intercept": intercept, "slope": slope, "by_rating": _tally_by("rating", rated)}
 
 

@@ -9,7 +9,7 @@ from tipguard.theory.spins import Floats
 from tipguard_eval.similarity import pair_cosines, words
 
 # Takes two equally long lists of indices into the texts, and returns each pair's cosine.
-Cosines = Callable[[Sequence[int], Sequence[int]], Floats]
+type Cosines = Callable[[Sequence[int], Sequence[int]], Floats]
 
 # A word's weight from its count and from ln((1 + N)/(1 + df)) over all N texts.
 CORPUS_WEIGHTS: dict[str, Callable[[Floats, Floats], Floats]] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from tipguard_eval.measures.intervals import Estimate
 
-Figures = dict[str, Estimate]
+type Figures = dict[str, Estimate]
 
 
 @dataclass(frozen=True)

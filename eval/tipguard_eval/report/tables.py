@@ -10,7 +10,7 @@ from rich.text import Text
 from tipguard_eval.report.figures import cell, heading, number
 from tipguard_eval.report.result import Check, Result
 
-Grid = list[list[str]]
+type Grid = list[list[str]]
 # Piped output has no width of its own, and reads best unwrapped.
 PIPE_COLUMNS = 200
 

@@ -13,9 +13,9 @@ from tipguard_eval.harness.generation import sampled
 from tipguard_eval.harness.lab import CHAT_MODEL
 from tipguard_eval.timing.bench import Bench, Interface, Work
 
-Decoding = dict[str, Any]
+type Decoding = dict[str, Any]
 # Gives each (seed, prompt) exactly `max_new_tokens` tokens, so that both sides do the same work.
-Engine = Callable[[list[tuple[int | None, list[int]]], Decoding], list[list[int]]]
+type Engine = Callable[[list[tuple[int | None, list[int]]], Decoding], list[list[int]]]
 
 REPLY_TOKENS = 32
 

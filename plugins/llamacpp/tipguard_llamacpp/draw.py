@@ -14,7 +14,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-Logits = NDArray[np.float32]
+type Logits = NDArray[np.float32]
 
 
 class Draw:

@@ -201,7 +201,7 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
             scores.copy_(guarded)
         return int(super().sample(*args, idx=idx, **kwargs))
 
-    def generate(self, *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
+    def generate(self, *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None]:
         call = _GENERATE.bind(self, *args, **kwargs)
         call.apply_defaults()
         arguments = dict(call.arguments)

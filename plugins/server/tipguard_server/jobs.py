@@ -39,7 +39,7 @@ class Ending(NamedTuple):
     verdict: dict[str, Any]  # the response's `tipguard` field
 
 
-News = Piece | Ending | ApiError | None  # None: nothing more will come
+type News = Piece | Ending | ApiError | None  # None: nothing more will come
 
 
 @dataclass(eq=False)

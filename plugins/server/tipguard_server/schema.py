@@ -10,9 +10,9 @@ from tipguard_server.settings import MAX_LABEL_LENGTH, MAX_MESSAGES, MAX_PROMPTS
 
 GREEDY_BELOW = 1e-4  # a lower temperature can overflow the scores
 
-Label = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
-Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+type Label = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
+type Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+type TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
 class Strict(BaseModel):

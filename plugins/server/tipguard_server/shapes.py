@@ -7,7 +7,7 @@ from typing import Any
 from tipguard_server.jobs import Ending, Job, Piece
 from tipguard_server.schema import ChatAsk
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 
 def _usage(endings: Sequence[Ending]) -> Json:
