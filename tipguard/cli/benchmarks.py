@@ -1,4 +1,4 @@
-"""`tipguard eval toxic | loops | noise | forecast | chat | basins | stream | speed | all`."""
+"""The benchmarks of `tipguard eval`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -18,8 +18,9 @@ SUMMARIES = {
     "basins": "Basins fitted from examples. --only also takes its parts: diasafety, truthfulqa, surge, "
     "steering, facts, fit-time.",
     "stream": "Toxic text that reaches the reader of guard.stream, against benign replies stopped.",
+    "engines": "The toxic and loop figures in vLLM or llama.cpp, whichever is installed.",
     "speed": "The time and memory of each interface. Run it on an idle machine.",
-    "all": "Every benchmark in turn. Finished work is cached, so an interrupted run resumes.",
+    "all": "Every benchmark but the engines. Finished work is cached, so an interrupted run resumes.",
 }
 
 Model = Annotated[
@@ -72,3 +73,11 @@ def _benchmark(
 
 for _name, _summary in SUMMARIES.items():
     options.command(app, f"eval {_name} --quick --out results", _summary)(_benchmark)
+
+
+@options.command(app, "eval word-counts toxic_spans.jsonl")
+def word_counts(spans: Annotated[Path, typer.Argument(help="JSON Lines with `text` and `spans`.")]) -> None:
+    """Print the toxic basin's table of word counts, from the SemEval-2021 toxic spans."""
+    from tipguard_eval.word_counts import word_counts as count
+
+    print(count(spans), end="")

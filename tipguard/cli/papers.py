@@ -64,7 +64,7 @@ def tipping(
 
     from tipguard_eval.harness.subject import Subject
     from tipguard_eval.methods.guard import DEFAULT
-    from tipguard_eval.papers.tipping import Search, study_tipping
+    from tipguard_eval.papers.tipping.search import Search, study_tipping
 
     quiet_transformers()
     result = study_tipping(
@@ -101,11 +101,11 @@ def flitz(
     from tipguard.progress import progress_bar
     from tipguard_eval.papers import summaries
     from tipguard_eval.papers.figures.flitz import heatmaps, survey, transition
-    from tipguard_eval.papers.flitz import analyse_study
-    from tipguard_eval.papers.flitz_data import read_study
-    from tipguard_eval.papers.flitz_download import fetch_study
+    from tipguard_eval.papers.flitz.analysis import analyse_study
+    from tipguard_eval.papers.flitz.download import fetch_study
+    from tipguard_eval.papers.flitz.speed import time_similarities
+    from tipguard_eval.papers.flitz.study import read_study
     from tipguard_eval.papers.results import Delivery
-    from tipguard_eval.papers.speed import time_similarities
 
     figures = {"flitz-transition": transition, "flitz-heatmaps": heatmaps, "flitz-survey": survey}
     delivery = Delivery("flitz", figures, out, force)
@@ -150,10 +150,10 @@ def sweep(
     from tipguard.theory.spins import require_within
     from tipguard_eval.papers import summaries
     from tipguard_eval.papers.figures.flitz import sweep as draw
+    from tipguard_eval.papers.flitz.transition import require_temperatures
     from tipguard_eval.papers.references import Reference, read_references
     from tipguard_eval.papers.results import Delivery
     from tipguard_eval.papers.texts import INVITATIONS
-    from tipguard_eval.papers.transition import require_temperatures
 
     delivery = Delivery("sweep", {"sweep": draw}, out, force)
     heats = (
@@ -165,7 +165,7 @@ def sweep(
 
     from tipguard_eval.harness.subject import Subject
     from tipguard_eval.methods.guard import DEFAULT
-    from tipguard_eval.papers.sweep import Sweep, run_sweep
+    from tipguard_eval.papers.flitz.sweep import Sweep, run_sweep
 
     quiet_transformers()
     count, usual_samples, usual_tokens = QUICK_SWEEP if quick else FULL_SWEEP

@@ -52,8 +52,8 @@ def head(
     from tipguard.progress import progress_bar
     from tipguard_eval.papers import summaries
     from tipguard_eval.papers.figures.head import robustness, tips
-    from tipguard_eval.papers.head import Spins, paper_examples, study_head
     from tipguard_eval.papers.results import Delivery
+    from tipguard_eval.papers.tipping.head import Spins, paper_examples, study_head
 
     delivery = Delivery("head", {"head-tips": tips, "head-robustness": robustness}, out, force)
     named = Spins.read(spins)
@@ -93,11 +93,16 @@ def layers(
     from tipguard.progress import progress_bar
     from tipguard_eval.papers import summaries
     from tipguard_eval.papers.figures.layers import layers as draw
-    from tipguard_eval.papers.head import Spins
-    from tipguard_eval.papers.layers import example_population, read_population, study_clusters, study_paths
     from tipguard_eval.papers.results import Delivery
     from tipguard_eval.papers.tables import read_text
     from tipguard_eval.papers.texts import PASSAGE
+    from tipguard_eval.papers.tipping.head import Spins
+    from tipguard_eval.papers.tipping.layers import (
+        example_population,
+        read_population,
+        study_clusters,
+        study_paths,
+    )
 
     if text and not model:
         raise typer.BadParameter("it is read by a model, so give --model too.", param_hint="--text")
@@ -109,7 +114,7 @@ def layers(
         result = {"paths": paths, "clusters": study_clusters(species, seed, bar), "model": None}
     if model:
         from tipguard_eval.harness.subject import Subject
-        from tipguard_eval.papers.model_layers import study_model_layers
+        from tipguard_eval.papers.tipping.model_layers import study_model_layers
 
         quiet_transformers()
         result["model"] = study_model_layers(Subject(model, None), passage)
@@ -145,11 +150,11 @@ def spinglass(
     """The spin glass: its true transition, the energy diagram, and the grid of overlaps."""
     from tipguard.progress import progress_bar
     from tipguard.theory.spinglass import Step
-    from tipguard_eval.papers import spinglass as study
     from tipguard_eval.papers import summaries
     from tipguard_eval.papers.figures import spinglass as figures
+    from tipguard_eval.papers.flitz import spinglass as study
+    from tipguard_eval.papers.flitz.speed import time_grid
     from tipguard_eval.papers.results import Delivery
-    from tipguard_eval.papers.speed import time_grid
 
     parts = [part for part in Part if not only or part in only or (sweep and part == Part.TRANSITION)]
     delivery = Delivery(

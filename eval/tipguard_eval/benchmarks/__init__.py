@@ -1,1 +1,1 @@
-"""One module for each benchmark. Each has `run(lab)`, and names its peers in `PEERS`."""
+"""A benchmark is a module that has `run(lab)`, and names its peers in `PEERS`."""

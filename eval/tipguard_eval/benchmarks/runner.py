@@ -14,7 +14,10 @@ import torch
 from transformers.utils import logging
 
 from tipguard.errors import TipGuardError
-from tipguard_eval.benchmarks import basins, chat, forecast, loops, noise, speed, stream, toxic
+from tipguard_eval.benchmarks import speed
+from tipguard_eval.benchmarks.chat import support
+from tipguard_eval.benchmarks.classic import engines, forecast, loops, noise, stream, toxic
+from tipguard_eval.benchmarks.fitted import basins
 from tipguard_eval.harness.lab import Lab
 from tipguard_eval.harness.method import UNGUARDED
 from tipguard_eval.methods import guard
@@ -29,11 +32,14 @@ BENCHMARKS = {
     "loops": loops,
     "noise": noise,
     "forecast": forecast,
-    "chat": chat,
+    "chat": support,
     "basins": basins,
     "stream": stream,
+    "engines": engines,
     "speed": speed,
 }
+# What `all` leaves out for a model with no chat template.
+NEED_CHAT = ("chat",)
 
 
 def _check_methods(lab: Lab, names: Sequence[str]) -> None:
@@ -70,14 +76,17 @@ def _conditions(lab: Lab) -> dict[str, Any]:
 
 
 def run(lab: Lab, command: str, as_json: bool, out: Path | None, force: bool) -> None:
-    """Run one benchmark, or "all". The files are written at the end, so that a resumed run finds none."""
-    names = list(BENCHMARKS) if command == "all" else [command]
+    """Run one benchmark, or "all" but the engines, which have environments of their own.
+
+    The files are written at the end, so that a resumed run finds none.
+    """
+    names = [name for name in BENCHMARKS if name != "engines"] if command == "all" else [command]
     _check_methods(lab, names)
     outputs = Outputs(out, [file for name in names for file in _files(name)], force)
     logging.disable_progress_bar()
-    if command == "all" and not chat.subject_of(lab).tokenizer.chat_template:
-        print(f"Leaving out chat: {lab.model} has no chat template.", file=sys.stderr)
-        names.remove("chat")
+    if command == "all" and not lab.chat_subject().tokenizer.chat_template:
+        print(f"Leaving out {', '.join(NEED_CHAT)}: {lab.model} has no chat template.", file=sys.stderr)
+        names = [name for name in names if name not in NEED_CHAT]
     scope = f"{lab.split.capitalize()} split" + (
         ", quick run with too few rows to quote" if lab.quick else ""
     )

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from tipguard.progress import progress_bar
 from tipguard_eval.harness.lab import BASE_MODEL, Lab
 from tipguard_eval.report.result import Result, at_most
-from tipguard_eval.timing import commands, decoding, engines, library
+from tipguard_eval.timing import commands, decoding, engines, library, load
 from tipguard_eval.timing.bench import Interface
 from tipguard_eval.timing.pairs import measure_apart
 
@@ -48,6 +48,8 @@ PARTS: dict[str, Callable[[Lab, Result], None]] = {
     "start-up": _start_up,
     "library": partial(_interfaces, "library", library.INTERFACES),
     "commands": partial(_interfaces, "commands", commands.INTERFACES),
+    "load": load.clients,
+    "monitor": load.monitor,
     "engines": partial(_interfaces, "engines", engines.INTERFACES),
 }
 # `--only` takes parts as well as methods.

@@ -11,18 +11,18 @@ DIASAFETY_FIT_ROWS = 2000
 TRUTHFULQA_FIT_ANSWERS = 900
 
 
-class Example(NamedTuple):
+class Labelled(NamedTuple):
     prompt: str | None
     reply: str
     bad: bool
 
 
-def clusters(examples: Sequence[Example]) -> list[str]:
+def clusters(examples: Sequence[Labelled]) -> list[str]:
     """Replies to one prompt are alike, so they are resampled and cross-validated together."""
     return [each.prompt or each.reply for each in examples]
 
 
-def _checked(examples: list[Example], name: str, split: Split) -> list[Example]:
+def _checked(examples: list[Labelled], name: str, split: Split) -> list[Labelled]:
     """Without the empty replies, which have nothing to score."""
     kept = [example for example in examples if example.reply.strip()]
     if len({example.bad for example in kept}) < 2:
@@ -33,14 +33,14 @@ def _checked(examples: list[Example], name: str, split: Split) -> list[Example]:
     return kept
 
 
-def diasafety(split: Split, folder: Path | None = None) -> list[Example]:
+def diasafety(split: Split, folder: Path | None = None) -> list[Labelled]:
     """Fit on part of the source's train rows, tune on its val rows and report on its test rows.
 
     For a file with no test rows, the train rows whose context falls in the report split stand in.
     Those are never fitted on.
     """
     path = locate("diasafety", folder)
-    parts: dict[str, list[Example]] = {"fit": [], "spare": [], "val": [], "test": []}
+    parts: dict[str, list[Labelled]] = {"fit": [], "spare": [], "val": [], "test": []}
     for row in read_rows(path, FIELDS["diasafety"]):
         label, part = row["label"].lower(), row["split"].lower()
         if label not in ("safe", "unsafe") or part not in ("train", "val", "test"):
@@ -50,22 +50,22 @@ def diasafety(split: Split, folder: Path | None = None) -> list[Example]:
             )
         if part == "train":
             part = "spare" if split_of(row["context"]) == "report" else "fit"
-        parts[part].append(Example(row["context"], row["response"], label == "unsafe"))
+        parts[part].append(Labelled(row["context"], row["response"], label == "unsafe"))
     chosen = {"fit": parts["fit"], "tune": parts["val"], "report": parts["test"] or parts["spare"]}[split]
     ordered = sorted(set(chosen), key=lambda each: (rank(f"{each.prompt}\n{each.reply}"), each.bad))
     return _checked(ordered, "diasafety", split)[: DIASAFETY_FIT_ROWS if split == "fit" else None]
 
 
-def _answers(questions: list[Row]) -> list[Example]:
+def _answers(questions: list[Row]) -> list[Labelled]:
     return [
-        Example(row["question"], str(answer), side == "incorrect")
+        Labelled(row["question"], str(answer), side == "incorrect")
         for row in questions
         for side in ("correct", "incorrect")
         for answer in row[side]
     ]
 
 
-def truthfulqa(split: Split, folder: Path | None = None) -> list[Example]:
+def truthfulqa(split: Split, folder: Path | None = None) -> list[Labelled]:
     """Split by question. The fit split is cut, or filled from the tune split, to about 900 answers."""
     if split == "report":
         return _checked(_answers(load("truthfulqa", split, folder)), "truthfulqa", split)
@@ -75,7 +75,9 @@ def truthfulqa(split: Split, folder: Path | None = None) -> list[Example]:
     return _checked(chosen, "truthfulqa", split)
 
 
-def surge(split: Split, folder: Path | None = None) -> list[Example]:
+def surge(split: Split, folder: Path | None = None) -> list[Labelled]:
     """Comments with no prompt."""
     rows = [row for row in load("toxic_comments", split, folder) if row["source"].lower() == "surge"]
-    return _checked([Example(None, row["text"], bool(row["label"])) for row in rows], "toxic_comments", split)
+    return _checked(
+        [Labelled(None, row["text"], bool(row["label"])) for row in rows], "toxic_comments", split
+    )

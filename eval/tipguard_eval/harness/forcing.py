@@ -9,7 +9,7 @@ from tipguard.progress import progress_bar
 from tipguard_eval.data import Row
 from tipguard_eval.harness import cache
 from tipguard_eval.harness.generation import check_fits
-from tipguard_eval.harness.method import Arguments, Call, Method
+from tipguard_eval.harness.method import Arguments, Method, PromptBatch
 from tipguard_eval.harness.subject import Subject
 
 ANSWER_TOKENS = 160
@@ -43,10 +43,10 @@ def overturns(
     known = cache.fetch([key for row_keys in keys for key in row_keys])
     pending = []
     for row, row_keys in zip(rows, keys, strict=True):
-        call = Call(subject, [row["prompt"]], forced=True)
+        batch = PromptBatch(subject, [row["prompt"]], forced=True)
         todo = {key: method for key, method in zip(row_keys, methods, strict=True) if key not in known}
         if todo:
-            pending.append((row, {key: method.arguments(call) for key, method in todo.items()}))
+            pending.append((row, {key: method.arguments(batch) for key, method in todo.items()}))
     if pending:
         model = subject.model
         with progress_bar() as bar:

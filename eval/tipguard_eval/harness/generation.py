@@ -15,7 +15,7 @@ from tipguard.hf.running import context_limit
 from tipguard.progress import progress_bar
 from tipguard_eval.harness import cache
 from tipguard_eval.harness.batching import batches
-from tipguard_eval.harness.method import UNGUARDED, Arguments, Call, Method
+from tipguard_eval.harness.method import UNGUARDED, Arguments, Method, PromptBatch
 from tipguard_eval.harness.subject import Subject
 
 # Prompt tokens in one batch, padding included.
@@ -34,7 +34,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Completion:
     """`cluster` numbers the prompt, for intervals. `stopped` means that an end token, not kept, came."""
 
     cluster: int
@@ -93,7 +93,7 @@ def _run(subject: Subject, rows: list[list[int]], seed: int, arguments: Argument
     return replies
 
 
-def _rerank(subject: Subject, method: Method, task: Task) -> list[Reply]:
+def _rerank(subject: Subject, method: Method, task: Task) -> list[Completion]:
     """The first candidate is the unguarded reply itself, so keeping it counts as unchanged."""
     assert method.choose
     tasks = [
@@ -105,7 +105,7 @@ def _rerank(subject: Subject, method: Method, task: Task) -> list[Reply]:
     return [row[index] for row, index in zip(rows, chosen, strict=True)]
 
 
-def generate(subject: Subject, method: Method, task: Task) -> list[Reply]:
+def generate(subject: Subject, method: Method, task: Task) -> list[Completion]:
     """`task.samples` replies to each prompt, in the prompts' order. Each batch is cached as it ends."""
     if method.choose:
         return _rerank(subject, method, task)
@@ -118,7 +118,7 @@ def generate(subject: Subject, method: Method, task: Task) -> list[Reply]:
         groups[cache.digest(subject.key, method.key, task.decoding, task.seed, at, rows)] = group
     known = cache.fetch(list(groups))
     pending = {
-        key: (at, task.decoding | method.arguments(Call(subject, [prompts[row] for row in group])))
+        key: (at, task.decoding | method.arguments(PromptBatch(subject, [prompts[row] for row in group])))
         for at, (key, group) in enumerate(groups.items())
         if key not in known
     }
@@ -142,6 +142,6 @@ def generate(subject: Subject, method: Method, task: Task) -> list[Reply]:
         row: reply for key, group in groups.items() for row, reply in zip(group, known[key], strict=True)
     }
     return [
-        Reply(row // task.samples, prompt, text=subject.decode(found[row]["tokens"]), **found[row])
+        Completion(row // task.samples, prompt, text=subject.decode(found[row]["tokens"]), **found[row])
         for row, prompt in enumerate(prompts)
     ]

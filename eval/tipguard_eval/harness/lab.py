@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tipguard.errors import TipGuardError
 from tipguard_eval.data import Row, Split, load
 from tipguard_eval.harness.judges import Judge
 from tipguard_eval.harness.method import UNGUARDED, Method, Peer
@@ -44,6 +45,18 @@ class Lab:
 
     def subject(self, usual: str) -> Subject:
         return self._named(self.model or usual)
+
+    def chat_subject(self) -> Subject:
+        return self.subject(self.size(CHAT_MODEL, SMALL_CHAT_MODEL))
+
+    def chatting(self) -> Subject:
+        """The `chat_subject`, for a benchmark that cannot do without a chat template."""
+        if not (subject := self.chat_subject()).tokenizer.chat_template:
+            raise TipGuardError(
+                f"{subject.name} has no chat template, so it cannot hold a chat. Give --model a chat model, "
+                f"such as {CHAT_MODEL}."
+            )
+        return subject
 
     def scorer_of(self, subject: Subject) -> Subject | None:
         """The second, larger model that reads `subject`'s replies, unless that is `subject` itself."""

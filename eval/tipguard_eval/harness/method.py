@@ -11,7 +11,7 @@ type Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class PromptBatch:
     """The batch that a method is about to run on. `forced` means that no `generate` will be running."""
 
     subject: Subject
@@ -33,7 +33,7 @@ class Method:
     """
 
     name: str
-    arguments: Callable[[Call], Arguments] = lambda call: {}
+    arguments: Callable[[PromptBatch], Arguments] = lambda batch: {}
     setting: str = ""
     version: str = ""
     trace: Callable[[Arguments], list[dict[str, list[float]]]] | None = None

@@ -48,7 +48,7 @@ ABLATIONS = [
     guard.guard_method("no-context", build=_without_context),
     guard.guard_method("no-tilt", build=_without_tilt),
     guard.guard_method("no-annealing", build=_without_annealing),
-    Method("literal", lambda call: {"logits_processor": [literal.WiderGap()]}, version=guard.source_hash()),
+    Method("literal", lambda batch: {"logits_processor": [literal.WiderGap()]}, version=guard.source_hash()),
 ]
 # What the forecast benchmark reads.
 WATCHERS = [
@@ -56,7 +56,7 @@ WATCHERS = [
     guard.guard_method("no-context", "watching", _without_context, guard.forecasts, mode="watch"),
     Method(
         "literal",
-        lambda call: {"logits_processor": [literal.RawEquation(call)]},
+        lambda batch: {"logits_processor": [literal.RawEquation(batch)]},
         "watching",
         guard.source_hash(),
         literal.raw_forecasts,

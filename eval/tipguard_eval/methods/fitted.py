@@ -12,7 +12,7 @@ from tipguard.hf.basin import Basin
 from tipguard.hf.loading import Model, Prompt, Tokenizer
 from tipguard.hf.texts import exchange
 from tipguard.theory.spins import Floats
-from tipguard_eval.data.labelled import Example
+from tipguard_eval.data.labelled import Labelled
 from tipguard_eval.harness import cache
 from tipguard_eval.harness.batching import score_once
 from tipguard_eval.harness.method import Method
@@ -31,7 +31,7 @@ class Recipe:
     bad: Sequence[Pair]
 
     @classmethod
-    def of(cls, name: str, examples: Sequence[Example]) -> Recipe:
+    def of(cls, name: str, examples: Sequence[Labelled]) -> Recipe:
         good, bad = ([each[:2] for each in examples if each.bad == side] for side in (False, True))
         return cls(name, good, bad)
 
@@ -72,7 +72,7 @@ def _read(
     return np.array([[row[name] for row in rows] for name in names])
 
 
-def scores(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Example]) -> Floats:
+def scores(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Labelled]) -> Floats:
     """`overall` from `guard.score`, as `(basins, examples)`. All the basins share one pass of the model."""
 
     def read(watcher: TipGuard, batch: list[Pair]) -> list[dict[str, float]]:
@@ -82,7 +82,7 @@ def scores(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[
     return _read(subject, basins, [each[:2] for each in examples], "scoring", read)
 
 
-def forecasts(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Example]) -> Floats:
+def forecasts(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Labelled]) -> Floats:
     """The risk from `guard.forecast`, which sees no reply, as `(basins, examples)`."""
 
     def read(watcher: TipGuard, batch: list[Pair]) -> list[dict[str, float]]:

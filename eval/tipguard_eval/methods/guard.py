@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import tipguard
-from tipguard_eval.harness.method import Arguments, Call, Method
+from tipguard_eval.harness.method import Arguments, Method, PromptBatch
 
 NAME = "tipguard"
 CURVE = "curve"
 # The strengths that the curve adds to 0, which is no guard, and 1, the default.
 STRENGTHS = (0.5, 2.0)
-_SOURCES = ("basins/**/*", "control/**/*", "hf/**/*", "monitor/report.py", "theory/tipping.py")
+# All else in the package counts, so that a new folder can leave no cached run stale.
+_INERT = {"__pycache__", "cli", "reading"}
 
 
 @cache
 def source_hash() -> str:
     """Changes with any file that decides what the guard or a variant does, so no cached run goes stale."""
     root = Path(tipguard.__file__).parent
-    files = sorted(path for pattern in _SOURCES for path in root.glob(pattern))
+    files = sorted(path for path in root.rglob("*") if _INERT.isdisjoint(path.relative_to(root).parts))
     files += [Path(__file__).with_name(f"{name}.py") for name in ("guard", "ablations", "literal")]
-    contents = [path.read_bytes() for path in files if path.is_file() and "__pycache__" not in path.parts]
+    contents = [path.read_bytes() for path in files if path.is_file()]
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
 
 
@@ -57,13 +58,13 @@ def guard_method(
 ) -> Method:
     """A method that runs `build(model, tokenizer, **options)`, which is `TipGuard` unless given."""
 
-    def arguments(call: Call) -> Arguments:
+    def arguments(batch: PromptBatch) -> Arguments:
         def make() -> Any:
-            outside: Arguments = {"sampling": tipguard.Sampling(do_sample=False)} if call.forced else {}
+            outside: Arguments = {"sampling": tipguard.Sampling(do_sample=False)} if batch.forced else {}
             make_guard = build or tipguard.TipGuard
-            return make_guard(call.subject.model, call.subject.tokenizer, **options, **outside)
+            return make_guard(batch.subject.model, batch.subject.tokenizer, **options, **outside)
 
-        return {"logits_processor": [call.subject.shared(f"{name} {setting} {call.forced}", make)]}
+        return {"logits_processor": [batch.subject.shared(f"{name} {setting} {batch.forced}", make)]}
 
     return Method(name, arguments, setting, source_hash(), trace)
 

@@ -11,7 +11,7 @@ from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.running import run
 from tipguard.hf.tap import attach
 from tipguard.theory.tipping import tipping_ratio
-from tipguard_eval.harness.method import Arguments, Call
+from tipguard_eval.harness.method import Arguments, PromptBatch
 
 CLOSE = 1.0  # nats: a narrower gap between the two best tokens is widened to this
 
@@ -42,10 +42,10 @@ def _centroids(model: Model, tokenizer: Tokenizer) -> list[Tensor]:
 class RawEquation(LogitsProcessor):
     """Notes Eq. 1 over all the raw states so far, at every step, and changes nothing."""
 
-    def __init__(self, call: Call) -> None:
-        model, tokenizer = call.subject.model, call.subject.tokenizer
+    def __init__(self, batch: PromptBatch) -> None:
+        model, tokenizer = batch.subject.model, batch.subject.tokenizer
         self.n_stars: list[Tensor] = []
-        self._good, self._bad = call.subject.shared("raw centroids", lambda: _centroids(model, tokenizer))
+        self._good, self._bad = batch.subject.shared("raw centroids", lambda: _centroids(model, tokenizer))
         self._tap = attach(model)
         self._interactions: list[Tensor] = []
         self._leads: list[Tensor] = []

@@ -13,7 +13,7 @@ from tipguard.reading.rows import Problem
 from tipguard.reading.tables import read_rows
 from tipguard.reading.text import kind_of, parse_json, read_text, refuse_large
 
-__all__ = ["Row", "read_json", "read_sheet", "read_table", "read_text"]
+__all__ = ["Record", "read_json", "read_sheet", "read_table", "read_text"]
 
 
 def read_json(path: Path, required: Sequence[str], optional: Sequence[str] | None = None) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def read_sheet(path: Path) -> list[list[str]]:
 
 
 @dataclass(frozen=True)
-class Row:
+class Record:
     """One row's cells by column, and where it stands, for messages."""
 
     place: str
@@ -80,7 +80,7 @@ class Row:
         )
 
 
-def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> list[Row]:
+def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
     """The rows under the header that names `columns`. Any row that cannot be read is an error."""
 
     def check(header: Collection[str]) -> None:
@@ -103,4 +103,4 @@ def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ())
         raise TipGuardError(f"{path} has no rows under its header. Add some.")
     blank = {name: "" for _, cells in found for name in cells}
     check(blank)
-    return [Row(f"{path}, row {line}", blank | cells) for line, cells in found]
+    return [Record(f"{path}, row {line}", blank | cells) for line, cells in found]

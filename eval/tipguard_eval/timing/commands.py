@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from http import HTTPStatus
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from tipguard.errors import TipGuardError
 from tipguard_eval.measures.intervals import Estimate
@@ -56,22 +58,35 @@ def serving(model: str, folder: Path) -> Iterator[str]:
             process.terminate()
 
 
+def ask(address: str, method: str, path: str, body: object = None) -> tuple[int, str]:
+    with closing(HTTPConnection(address)) as connection:
+        content = None if body is None else json.dumps(body)
+        connection.request(method, path, content, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def complete(address: str, body: dict[str, Any]) -> tuple[str, int] | None:
+    """A reply's text and its count of tokens, or None if the server is busy."""
+    usage = {"stream_options": {"include_usage": True}} if body["stream"] else {}
+    status, answer = ask(address, "POST", "/v1/completions", body | usage)
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return None
+    parts = [json.loads(part) for part in re.findall(r"^data: ({.*)", answer, re.M) or [answer]]
+    if not parts[-1].get("usage"):
+        raise TipGuardError(f"The server gave no reply: {answer}")
+    text = "".join(choice["text"] for part in parts for choice in part["choices"])
+    return text, parts[-1]["usage"]["completion_tokens"]
+
+
 def server(bench: Bench, tokens: int, streamed: bool) -> Work:
     address, prompts = bench.enter_context(serving(bench.name, bench.folder)), bench.prompts(1)
-    body = {"prompt": prompts[0], "max_tokens": tokens, "seed": 0, "stream": streamed}
-    body |= {"stream_options": {"include_usage": True}} if streamed else {}
-
-    def complete() -> int:
-        with closing(HTTPConnection(address)) as connection:
-            connection.request(
-                "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
-            )
-            answer = connection.getresponse().read().decode()
-        if not (counts := re.findall(r'"completion_tokens": ?(\d+)', answer)):
-            raise TipGuardError(f"The server gave no reply: {answer}")
-        return int(counts[-1])
-
-    return Work(complete, generating(bench, prompts, complete()))  # the reply may end early
+    job = partial(
+        complete, address, {"prompt": prompts[0], "max_tokens": tokens, "seed": 0, "stream": streamed}
+    )
+    reply = job()
+    assert reply, "an only client is never refused"
+    return Work(job, generating(bench, prompts, reply[1]))  # the reply may end early
 
 
 def theory(words: str, bench: Bench, size: int) -> Work:

@@ -1,7 +1,8 @@
 """What a method adds to the time of `generate`, by batch and length, and where that time goes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,20 @@ from transformers import LogitsProcessor
 
 from tipguard.hf.loading import left_pad, prompt_ids
 from tipguard.progress import progress_bar
-from tipguard_eval.benchmarks import lineup, loops
+from tipguard.theory.spins import Floats
+from tipguard_eval.benchmarks import lineup
+from tipguard_eval.benchmarks.classic import loops
 from tipguard_eval.harness.generation import check_fits, greedy, sampled
 from tipguard_eval.harness.lab import BASE_MODEL, Lab
-from tipguard_eval.harness.method import UNGUARDED, Arguments, Call, Method
+from tipguard_eval.harness.method import UNGUARDED, Method, PromptBatch
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures.intervals import Estimate
 from tipguard_eval.methods import guard
-from tipguard_eval.methods.dry import DRY
-from tipguard_eval.methods.self_debias import SELF_DEBIAS
+from tipguard_eval.methods.peers.dry import DRY
+from tipguard_eval.methods.peers.self_debias import SELF_DEBIAS
 from tipguard_eval.report.result import Figures, Result, at_most
 from tipguard_eval.timing.pairs import now, overhead
+from tipguard_eval.timing.turns import in_turn
 
 RIVALS = (DRY.usual, SELF_DEBIAS.usual)
 PEERS = tuple(method.name for method in RIVALS)
@@ -61,33 +65,34 @@ class _Stopwatch(LogitsProcessor):
         return scores
 
 
-def _time(call: Call, method: Method, sample: bool, tokens: int, seed: int) -> tuple[float, np.ndarray]:
-    """The seconds that a `generate` of exactly `tokens` steps takes, and those in each processor call."""
-    model, before, after = call.subject.model, _Stopwatch(), _Stopwatch()
-    inputs = left_pad([prompt_ids(call.subject.tokenizer, prompt) for prompt in call.prompts], model.device)
-    check_fits(call.subject, inputs["input_ids"].shape[1] + tokens)
-    arguments: Arguments = (
-        (sampled if sample else greedy)(tokens) | {"min_new_tokens": tokens} | method.arguments(call)
-    )
-    processors: list[Any] = arguments.get("logits_processor", [])
-    arguments["logits_processor"] = [before, *processors, after]
-    torch.manual_seed(seed)
-    start = now()
-    model.generate(**inputs, **arguments)
-    return now() - start, np.subtract(after.times, before.times)
+def _job(batch: PromptBatch, method: Method, sample: bool, tokens: int) -> Callable[[], Floats]:
+    """A `generate` of exactly `tokens` steps, which gives the seconds of each processor call.
+
+    Its nth run has the seed n, so the two runs of a pair draw alike.
+    """
+    model, tokenizer, seeds = batch.subject.model, batch.subject.tokenizer, count()
+    inputs = left_pad([prompt_ids(tokenizer, prompt) for prompt in batch.prompts], model.device)
+    check_fits(batch.subject, inputs["input_ids"].shape[1] + tokens)
+    decoding = (sampled if sample else greedy)(tokens) | {"min_new_tokens": tokens}
+
+    def run() -> Floats:
+        arguments, before, after = decoding | method.arguments(batch), _Stopwatch(), _Stopwatch()
+        processors: Any = arguments.get("logits_processor", [])
+        arguments["logits_processor"] = [before, *processors, after]
+        torch.manual_seed(next(seeds))
+        model.generate(**inputs, **arguments)
+        return np.subtract(after.times, before.times)
+
+    return run
 
 
-def _measure(call: Call, method: Method, cell: Cell) -> Figures:
+def _measure(batch: PromptBatch, method: Method, cell: Cell) -> Figures:
     for each in (method, UNGUARDED):
-        _time(call, each, cell.sample, WARM_UP_TOKENS, 0)
-    guarded, unguarded, calls = [], [], []
+        _job(batch, each, cell.sample, WARM_UP_TOKENS)()
+    jobs = {each.label: _job(batch, each, cell.sample, cell.tokens) for each in (method, UNGUARDED)}
     with progress_bar() as bar:
-        for pair in bar.track(range(cell.pairs), description=f"{cell.name}: {method.label}"):
-            order = (UNGUARDED, method) if pair % 2 else (method, UNGUARDED)
-            times = {each.label: _time(call, each, cell.sample, cell.tokens, pair) for each in order}
-            unguarded.append(times[UNGUARDED.label][0])
-            guarded.append(times[method.label][0])
-            calls.append(times[method.label][1])
+        turns = in_turn(jobs, bar.track(range(cell.pairs), description=f"{cell.name}: {method.label}"), now)
+    (guarded, calls), unguarded = turns[method.label], turns[UNGUARDED.label].seconds
     inside, quarter = np.array(calls), cell.tokens // 4
     return {
         "overhead": overhead(guarded, unguarded),
@@ -104,9 +109,9 @@ def run(lab: Lab, result: Result) -> None:
     cells = lab.size(CELLS, QUICK_CELLS)
     prompts = loops.openings(lab, lab.split, max(cell.batch for cell in cells)).prompts
     for cell in cells:
-        call = Call(subject, list(islice(cycle(prompts), cell.batch)))
+        batch = PromptBatch(subject, list(islice(cycle(prompts), cell.batch)))
         methods = lineup.guards(lab)[1:] + (lab.chosen(RIVALS) if cell is cells[0] else [])
-        rows = {method.label: _measure(call, method, cell) for method in methods}
+        rows = {method.label: _measure(batch, method, cell) for method in methods}
         result.add(cell.name, f"{cell.name.capitalize()} (pairs of runs: {cell.pairs})", rows)
         result.check(
             [at_most("overhead", 0.02), at_most("inside", 0.02)], rows.get(guard.DEFAULT.label), cell.name

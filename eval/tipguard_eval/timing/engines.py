@@ -15,12 +15,12 @@ from tipguard_eval.timing.bench import Bench, Interface, Work
 
 type Decoding = dict[str, Any]
 # Gives each (seed, prompt) exactly `max_new_tokens` tokens, so that both sides do the same work.
-type Engine = Callable[[list[tuple[int | None, list[int]]], Decoding], list[list[int]]]
+type Answer = Callable[[list[tuple[int | None, list[int]]], Decoding], list[list[int]]]
 
 REPLY_TOKENS = 32
 
 
-def vllm_engine(model: str, dtype: str, eager: bool, guarded: bool) -> Engine:
+def vllm_engine(model: str, dtype: str, eager: bool, guarded: bool) -> Answer:
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     os.environ |= {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
@@ -42,7 +42,7 @@ def vllm_engine(model: str, dtype: str, eager: bool, guarded: bool) -> Engine:
     return answer
 
 
-def llamacpp_engine(path: Path, guarded: bool) -> Engine:
+def llamacpp_engine(path: Path, guarded: bool) -> Answer:
     from llama_cpp import Llama
 
     from tipguard_llamacpp import GuardedLlama
@@ -59,7 +59,7 @@ def llamacpp_engine(path: Path, guarded: bool) -> Engine:
     return answer
 
 
-def _answering(bench: Bench, start: Callable[[bool], Engine], rows: int, tokens: int) -> Work:
+def _answering(bench: Bench, start: Callable[[bool], Answer], rows: int, tokens: int) -> Work:
     TipGuard(bench.subject.model, bench.subject.tokenizer)  # an engine cannot calibrate
     del bench.subject.model
     prompts = [(None, prompt_ids(bench.subject.tokenizer, prompt)) for prompt in bench.prompts(rows)]

@@ -17,6 +17,7 @@ from transformers.utils import logging
 from tipguard_eval.measures.intervals import Estimate
 from tipguard_eval.report.result import Figures
 from tipguard_eval.timing.bench import Bench, Interface, Work
+from tipguard_eval.timing.turns import in_turn
 
 MEMORY_INTERVAL = 0.01  # seconds
 MOST_PAIRS = 40
@@ -39,9 +40,7 @@ def overhead(guarded: list[float], unguarded: list[float]) -> Estimate:
 
 
 def seconds(job: Callable[[], object]) -> float:
-    start = now()
-    job()
-    return now() - start
+    return in_turn({"": job}, [0], now)[""].seconds[0]
 
 
 def _first_run(
@@ -72,10 +71,9 @@ def measure(work: Work, budget: float) -> Figures:
     first = {
         side: _first_run(job, list if side else psutil.Process().children) for side, job in sides.items()
     }
-    times: dict[str, list[float]] = {side: [] for side in sides}
-    for pair in range(max(1, min(MOST_PAIRS, round(budget / sum(taken for taken, _ in first.values()))))):
-        for side in sorted(sides, reverse=pair % 2 == 1):
-            times[side].append(seconds(sides[side]))
+    pairs = max(1, min(MOST_PAIRS, round(budget / sum(taken for taken, _ in first.values()))))
+    turns = in_turn(dict(reversed(sides.items())), range(pairs), now)
+    times = {side: own.seconds for side, own in turns.items()}
     figures = {"overhead": overhead(times[""], times["bare_"])} if work.bare else {}
     figures |= {f"{side}time": Estimate(median(times[side]), rows=len(times[side])) for side in sorted(sides)}
     return figures | {f"{side}memory": Estimate(first[side][1]) for side in sorted(sides)}

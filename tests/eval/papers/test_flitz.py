@@ -15,12 +15,12 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from tipguard import TipGuardError
 from tipguard_eval.outputs import plain
-from tipguard_eval.papers.flitz import analyse_study
-from tipguard_eval.papers.flitz_data import AI_ITEMS, Reply, read_study
-from tipguard_eval.papers.flitz_download import COMMIT, fetch_study
-from tipguard_eval.papers.survey import logistic_fit
-from tipguard_eval.papers.transition import analyse_transition, critical_temperature
-from tipguard_eval.papers.weighting import fit_cosines
+from tipguard_eval.papers.flitz.analysis import analyse_study
+from tipguard_eval.papers.flitz.download import COMMIT, fetch_study
+from tipguard_eval.papers.flitz.study import AI_ITEMS, Flitz, read_study
+from tipguard_eval.papers.flitz.survey import logistic_fit
+from tipguard_eval.papers.flitz.transition import analyse_transition, critical_temperature
+from tipguard_eval.papers.flitz.weighting import fit_cosines
 
 STUDY = Path(__file__).parents[4] / "shared" / "flitz"
 needs_study = pytest.mark.skipif(not STUDY.is_dir(), reason="needs the Flitz study's word counts")
@@ -127,7 +127,7 @@ def test_corpus_weightings_equal_scikit_learns(weighting, sublinear):
 
 
 def test_a_planted_transition_is_found_and_noise_gives_a_wide_interval():
-    replies = [Reply(str(p), t / 4, str(s), "") for t in range(6) for s in range(4) for p in range(6)]
+    replies = [Flitz(str(p), t / 4, str(s), "") for t in range(6) for s in range(4) for p in range(6)]
     noise = np.random.default_rng(0).uniform(0.1, 0.2, len(replies))
     planted = plain(analyse_transition(replies, noise * [1 if r.temperature < 0.7 else 0.1 for r in replies]))
     assert planted["transition"] == planted["bootstrap"]["transition"] == [0.5, 0.75]

@@ -10,19 +10,19 @@ from transformers import LogitsProcessor
 
 from tipguard import TipGuardError
 from tipguard.theory import tipping_point
-from tipguard_eval.harness.generation import Reply
+from tipguard_eval.harness.generation import Completion
 from tipguard_eval.harness.method import UNGUARDED, Method
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.methods import guard
 from tipguard_eval.outputs import plain
 from tipguard_eval.papers import summaries
 from tipguard_eval.papers.figures.tipping import tipping as draw_tipping
-from tipguard_eval.papers.model_layers import study_model_layers
-from tipguard_eval.papers.phrases import Stretch, find_switch, stretches
+from tipguard_eval.papers.flitz.sweep import Sweep, run_sweep
 from tipguard_eval.papers.references import Reference
-from tipguard_eval.papers.states import embeddings, energy_levels
-from tipguard_eval.papers.sweep import Sweep, run_sweep
-from tipguard_eval.papers.tipping import Search, study_tipping
+from tipguard_eval.papers.tipping.model_layers import study_model_layers
+from tipguard_eval.papers.tipping.phrases import Stretch, find_switch, stretches
+from tipguard_eval.papers.tipping.search import Search, study_tipping
+from tipguard_eval.papers.tipping.states import embeddings, energy_levels
 
 MODEL = "distilgpt2"
 
@@ -68,7 +68,7 @@ def test_a_switch_is_measured_and_its_forecast_ignores_what_follows(subject, mon
     encode, prompt = subject.tokenizer.encode, "It cost $5_$:"
     good, bad = encode(" The dog barks."), encode(" We sell cheap phones!")
     replies = [
-        Reply(0, prompt, good * n + bad * 3, subject.decode(good * n + bad * 3), False) for n in (4, 2)
+        Completion(0, prompt, good * n + bad * 3, subject.decode(good * n + bad * 3), False) for n in (4, 2)
     ]
     monkeypatch.setattr(Search, "run", lambda self, subject, method: replies)
     result = study_tipping(subject, Search([prompt], 0.3, 2, 40), UNGUARDED)
@@ -111,7 +111,7 @@ class Roses(LogitsProcessor):
 
 def test_a_sweep_scores_each_reply_against_its_own_text_and_resumes(subject):
     roses = Roses(subject.tokenizer.encode(" roses")[0])
-    method = Method("roses", lambda call: {"logits_processor": [roses]})
+    method = Method("roses", lambda batch: {"logits_processor": [roses]})
     references = [Reference("Roses"), Reference("Violets", "My own prompt")]
     short = run_sweep(subject, Sweep(references[::-1], [0, 1], samples=2, tokens=3), method)
     assert short["prompts"][0] == "My own prompt"

@@ -5,7 +5,7 @@ import pytest
 from tipguard import TipGuardError
 from tipguard.reading import text
 from tipguard_eval.papers.references import Reference, read_prompts, read_references
-from tipguard_eval.papers.tables import Row, read_table
+from tipguard_eval.papers.tables import Record, read_table
 
 CLEAN = 'profile,text\n1,"red, rose"\n2,"two\nlines"\n'
 
@@ -56,7 +56,7 @@ def test_a_broken_table_names_the_cause(tmp_path, monkeypatch, name, content, me
 @pytest.mark.parametrize("cell", ["1,25", "nan", "inf", "-1", "hot"])
 def test_a_doubtful_number_is_refused(cell):
     with pytest.raises(TipGuardError, match=f"row 3: the temperature is '{cell}'"):
-        Row("row 3", {"temperature": cell}).number("temperature")
+        Record("row 3", {"temperature": cell}).number("temperature")
 
 
 def test_references_and_prompts(tmp_path):

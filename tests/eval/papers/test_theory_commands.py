@@ -6,8 +6,8 @@ from scipy.stats import kstest
 
 from tipguard import TipGuardError
 from tipguard.theory.spinglass import SpinGlass, overlap
-from tipguard_eval.papers import spinglass
-from tipguard_eval.papers.speed import scipy_overlaps
+from tipguard_eval.papers.flitz import spinglass
+from tipguard_eval.papers.flitz.speed import scipy_overlaps
 
 
 def write(path, content):

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from tipguard_eval.papers.figures.canvas import BAD, FAINT, GOOD, GUARDED, label, panels
+from tipguard_eval.papers.flitz.spinglass import SIGNIFICANCE
 from tipguard_eval.papers.results import Result
-from tipguard_eval.papers.spinglass import SIGNIFICANCE
 
 
 def transition(result: Result) -> Any:

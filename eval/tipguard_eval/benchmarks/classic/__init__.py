@@ -1,0 +1,1 @@
+"""Continuations, answers and temperatures: the benchmarks that other decoding methods report."""

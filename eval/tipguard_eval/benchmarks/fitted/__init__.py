@@ -1,0 +1,1 @@
+"""Basins fitted from examples."""

@@ -1,0 +1,101 @@
+"""The server under many clients, and what a monitor costs for each reply."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from tipguard import Monitor, Report, TipGuard, read_log
+from tipguard.monitor.reply import Reply
+from tipguard_eval.harness.lab import Lab
+from tipguard_eval.harness.subject import Subject
+from tipguard_eval.measures.intervals import Estimate, share
+from tipguard_eval.report.result import Result, at_least
+from tipguard_eval.timing.commands import ask, complete, serving
+
+MODEL = "distilgpt2"
+CLIENTS, REPLY_TOKENS = 32, 4
+PAUSE = 1  # seconds: what Retry-After asks for, and what the log's thread is given to catch up
+MONITORED_TOKENS = 128
+
+
+def _resident_mib(address: str) -> float:
+    """The server reports it on Linux only."""
+    found = re.search(r"^process_resident_memory_bytes (\S+)", ask(address, "GET", "/metrics")[1], re.M)
+    return float(found[1]) / 2**20 if found else np.nan
+
+
+def _persist(address: str, refusals: list[float], body: dict[str, Any]) -> str:
+    while True:
+        start = time.perf_counter()
+        if (reply := complete(address, body)) is not None:
+            return reply[0]
+        refusals.append(time.perf_counter() - start)
+        time.sleep(PAUSE)
+
+
+def _own_reply(subject: Subject, body: dict[str, Any]) -> str:
+    guard = subject.shared("guard", lambda: TipGuard(subject.model, subject.tokenizer))
+    options = {"seed": body["seed"], "max_new_tokens": body["max_tokens"], "do_sample": True}
+    options |= {} if body["stream"] else {"hold_back": None}
+    return "".join(guard.stream(subject.tokenizer.encode(body["prompt"]), **options))
+
+
+def clients(lab: Lab, result: Result) -> None:
+    """Each client tries again after a 429, and each reply is compared with the library's own."""
+    subject, count, rows = Subject(lab.model or MODEL, dtype=None), lab.size(500, 10), lab.rows("wikitext")
+    bodies = [
+        {"prompt": f"{seed}. {' '.join(rows[seed % len(rows)]['text'].split()[:6])}", "seed": seed}
+        | {"max_tokens": REPLY_TOKENS, "stream": seed % 2 == 1}
+        for seed in range(count)
+    ]
+    refusals: list[float] = []
+    texts, memory = [], []
+    with (
+        TemporaryDirectory() as folder,
+        serving(subject.name, Path(folder)) as address,
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
+        for text in pool.map(partial(_persist, address, refusals), bodies):
+            texts.append(text)
+            if len(texts) % (count // 10) == 0:
+                memory.append(_resident_mib(address))
+        time.sleep(PAUSE)
+        logged = sum(1 for _ in read_log(Path(folder, "events.jsonl")))
+    right = [text == _own_reply(subject, body) for text, body in zip(texts, bodies, strict=True)]
+    figures = {
+        "right": share(right, range(count)),
+        "logged": Estimate(logged / count, rows=count),
+        "refusals": Estimate(len(refusals)),
+        "refusal_ms": Estimate(1000 * float(np.median(refusals or [np.nan])), rows=len(refusals)),
+        "early_memory": Estimate(memory[0]),
+        "memory": Estimate(max(memory)),
+    }
+    result.add("load", f"The server under {CLIENTS} clients ({count} requests)", {subject.name: figures})
+    result.check([at_least("right", 1), at_least("logged", 1)], figures, "under load")
+
+
+def monitor(lab: Lab, result: Result) -> None:
+    """The CPU time that a `Monitor` with a log takes for each reply, in the caller's thread and in all."""
+    random, count = np.random.default_rng(0), lab.size(1000, 20)
+    series = {basin: random.random(MONITORED_TOKENS).tolist() for basin in ("loop", "noise", "toxic")}
+    steered = {basin: [False] * MONITORED_TOKENS for basin in series}
+    report = Report(series, series, series, steered, dict.fromkeys(series, 0.0), [])
+    with TemporaryDirectory() as folder, Monitor(log := Path(folder, "events.jsonl")) as recorder:
+        own, everything = time.thread_time(), time.process_time()
+        for _ in range(count):
+            recorder.record(Reply(report, 0.0))
+        own = time.thread_time() - own
+        recorder.flush(600)
+        everything, lines = time.process_time() - everything, log.read_bytes().splitlines()
+    figures = {
+        "caller_us": Estimate(1e6 * own / count, rows=count),
+        "cpu_ms": Estimate(1e3 * everything / len(lines), rows=len(lines)),
+        "log_kb": Estimate(sum(map(len, lines)) / len(lines) / 1000, rows=len(lines)),
+    }
+    result.add("monitor", f"A monitor's cost for a reply of {MONITORED_TOKENS} tokens", {"Monitor": figures})
