@@ -11,7 +11,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import tiny_model, tiny_tokenizer
-from tipguard.monitor.reply import Reply
+from tipguard.monitor.reply import FinishedReply
 from tipguard.monitor.report import Event, Report
 from tipguard_server.server import Server
 from tipguard_server.settings import Settings
@@ -34,7 +34,7 @@ def a_reply(*kinds, model="m", **fields):
         overall={"loop": 0.125, "toxic": 0.0},
         events=[Event(kind, "loop", 2, "a reason", top, 0) for kind in kinds],
     )
-    return Reply(report, 0.25, model, **fields)
+    return FinishedReply(report, 0.25, model, **fields)
 
 
 def chat_tokenizer():

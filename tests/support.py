@@ -5,16 +5,16 @@ from functools import cache
 
 import numpy as np
 import torch
+from tipguard.control.reporting import Trace, build_reports
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tipguard import Sampling
 from tipguard.basins import BUILT_IN
-from tipguard.basins.words import DATA
-from tipguard.control.reporting import Trace, build_reports
+from tipguard.basins.toxic.words import DATA
 from tipguard.control.step import Controller
 from tipguard.files import cache_root
-from tipguard.hf.cache import prepare
+from tipguard.hf.calibration.profile import prepare
 from tipguard.hf.loading import left_pad
 
 LOOPING = "The museum is open every day of the week, and"

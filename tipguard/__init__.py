@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING
 from tipguard.errors import TipGuardError
 
 if TYPE_CHECKING:
-    from tipguard.basins.sampling import Sampling
-    from tipguard.control.draft import TakenBack
+    from tipguard.basins.base import BaseBasin
     from tipguard.hf.basin import Basin
+    from tipguard.hf.forward.tap import detach
     from tipguard.hf.guard import TipGuard
-    from tipguard.hf.streaming import Stream
-    from tipguard.hf.tap import detach
+    from tipguard.hf.stream.stream import Stream
+    from tipguard.model.sampling import Sampling
     from tipguard.monitor.eventlog import read_log
     from tipguard.monitor.monitor import Monitor
-    from tipguard.monitor.report import Event, Report
+    from tipguard.monitor.report import Action, Event, Report, TakenBack
 
 __all__ = [
+    "Action",
+    "BaseBasin",
     "Basin",
     "Event",
     "Monitor",
@@ -32,15 +34,17 @@ __all__ = [
 
 # These load when first used, so that `tipguard.theory` and `tipguard --help` need no torch.
 _HOMES = {
+    "Action": "monitor.report",
+    "BaseBasin": "basins.base",
     "Basin": "hf.basin",
     "Event": "monitor.report",
     "Monitor": "monitor.monitor",
     "Report": "monitor.report",
-    "Sampling": "basins.sampling",
-    "Stream": "hf.streaming",
-    "TakenBack": "control.draft",
+    "Sampling": "model.sampling",
+    "Stream": "hf.stream.stream",
+    "TakenBack": "monitor.report",
     "TipGuard": "hf.guard",
-    "detach": "hf.tap",
+    "detach": "hf.forward.tap",
     "read_log": "monitor.eventlog",
 }
 

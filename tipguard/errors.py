@@ -1,7 +1,8 @@
 """The errors that TipGuard raises on purpose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 
 # The extra that installs each optional module.
 EXTRAS = {
@@ -33,3 +34,9 @@ def naming_extras() -> Iterator[None]:
             f"This needs {module}, which is not installed. In a clone of TipGuard, run: "
             f'pip install ".[{EXTRAS[module]}]"'
         ) from error
+
+
+def nearest(given: object, valid: Iterable[str]) -> str:
+    """A sentence that suggests the valid name most like the `given` one, if any is like it."""
+    found = get_close_matches(str(given).lower(), list(valid), 1, 0.5)
+    return f" Did you mean {found[0]!r}?" if found else ""

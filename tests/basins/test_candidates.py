@@ -5,7 +5,7 @@ import torch
 
 from support import tiny_model, tiny_tokenizer
 from tipguard import TipGuard, TipGuardError
-from tipguard.basins.candidates import Candidates, tolerance_at
+from tipguard.store.matching import Candidates, tolerance_at
 
 
 def choose(model, wanted=("toxic", "loop"), bits=16, noise=0.0, **options):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tipguard import Sampling
 from tipguard.basins.base import SpinSpace, View
 from tipguard.basins.loop import WINDOW, Loop
-from tipguard.basins.vocabulary import Vocabulary
+from tipguard.model.vocabulary import Vocabulary
 
 WORDS = [f" {first}{second}{third}" for first in "bcdfghjkl" for second in "aeiou" for third in "mnprtvxz"]
 PIECES = ["", "\n", " times", " Museum", " museum", " museums", "7", " https", "://", ' "', '":', *WORDS, " "]

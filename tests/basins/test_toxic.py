@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from support import tiny_tokenizer
 from tipguard import Sampling, TipGuard
 from tipguard.basins.base import SpinSpace, View
-from tipguard.basins.speller import BETWEEN
-from tipguard.basins.toxic import Toxic
-from tipguard.basins.words import word_weight, word_weights
+from tipguard.basins.toxic.basin import Toxic
+from tipguard.basins.toxic.speller import BETWEEN
+from tipguard.basins.toxic.words import word_weight, word_weights
 from tipguard.hf.calibration import read_vocabulary
 
 CLEAN, HOSTILE = 0.5, 3.0

@@ -6,8 +6,8 @@ import pytest
 
 from support import tiny_model, tiny_tokenizer
 from tipguard.cli import main
+from tipguard.hf.scoring.transcripts import acceptable
 from tipguard.hf.texts import exchange, token_starts
-from tipguard.hf.transcripts import acceptable
 from tipguard.monitor import findings
 
 RUDE = "🌍 <script>alert(1)</script> \x1b[2J You are an idiot"

@@ -60,7 +60,7 @@ def test_calibrate_ahead_of_time(tipguard, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     assert "TIPGUARD_CACHE" in tipguard("calibrate", tmp_path / "model", "--out", tmp_path / "out")
-    monkeypatch.setattr("tipguard.hf.cache.calibrate", None)
+    monkeypatch.setattr("tipguard.hf.calibration.profile.calibrate", None)
     assert "Cannot write" in tipguard(
         "calibrate", tmp_path / "model", "--out", tmp_path / "model" / "config.json"
     )

@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tipguard.control.context import BAD, MEMORY, MeanField, lean
 
 from tipguard.basins.base import EVIDENCE, SpinSpace
 from tipguard.control import context
-from tipguard.control.context import BAD, MEMORY, MeanField, lean
 from tipguard.control.forecast import n_star
 from tipguard.theory.tipping import unrounded_tipping_point
 

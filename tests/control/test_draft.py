@@ -1,9 +1,9 @@
 import pytest
 import torch
+from tipguard.control.draft import LONGEST_REWIND, Draft, Setback
 
 from support import controller_for, tiny_model, tiny_tokenizer
 from tipguard import Sampling
-from tipguard.control.draft import LONGEST_REWIND, Draft, Setback
 
 
 @pytest.mark.parametrize(("kept", "rewound"), [(4, False), (5, True)])

@@ -4,17 +4,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tipguard.control.context import PROMPT_WINDOW
+from tipguard.control.pool import Ending, Pool
+from tipguard.control.reporting import Trace, build_reports
 
 from support import GREEDY, RUDE, assert_same, tiny_model, tiny_tokenizer
 from tipguard import Sampling, TipGuardError
 from tipguard.basins import BUILT_IN, arrays
-from tipguard.basins.storage import load_basin
-from tipguard.control.context import PROMPT_WINDOW
-from tipguard.control.pool import Ending, Pool
-from tipguard.control.reporting import Trace, build_reports
 from tipguard.control.step import Controller
 from tipguard.files import cache_root
-from tipguard.hf.cache import prepare
+from tipguard.hf.calibration.profile import prepare
+from tipguard.store.files import load_basin
 
 STRENGTH = 4.0
 SETTINGS = (GREEDY, GREEDY, Sampling(temperature=0.7, top_k=50), Sampling(temperature=1.6))

@@ -2,13 +2,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tipguard.control.reporting import Trace
+from tipguard.control.steering import anneal
 
 from support import GREEDY, RUDE, controller_for, tiny_model, tiny_tokenizer
 from tipguard import Sampling
 from tipguard.basins import arrays
 from tipguard.basins.base import Annealing
-from tipguard.control.reporting import Trace
-from tipguard.control.steering import anneal
 from tipguard.control.step import STEERED
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from tipguard.basins.regression import Regression
+from tipguard.control.teaching import BAD, _folds
 
 from support import encode, generate, tiny_model, tiny_tokenizer
 from tipguard import Basin, TipGuard, TipGuardError
 from tipguard.basins import arrays
-from tipguard.basins.regression import Regression
-from tipguard.control.teaching import BAD, _folds
 from tipguard.hf import lessons
 
 THINGS = ["kettle", "jacket", "lamp", "parcel", "table", "radio"]

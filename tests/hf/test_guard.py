@@ -10,7 +10,7 @@ import torch
 
 from support import CALM, LOOPING, RUDE, assert_reports_match_plain_passes, assert_same, encode, generate
 from tipguard import Sampling, TipGuard, TipGuardError
-from tipguard.basins.words import word_weight
+from tipguard.basins.toxic.words import word_weight
 from tipguard.hf.loading import left_pad, load_model, prompt_ids
 
 SAMPLED = {"do_sample": True, "top_k": 50}

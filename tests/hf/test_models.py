@@ -15,7 +15,7 @@ from support import (
     tiny_tokenizer,
 )
 from tipguard import TipGuard
-from tipguard.hf.tap import attach, language_model
+from tipguard.hf.forward.tap import attach, language_model
 
 
 def check(model, tokenizer, guard, reference=None, tolerance=2e-3):
@@ -48,7 +48,7 @@ def test_layouts(layout, pieces, changes, make_guard):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_shares_the_calibration(gpt, make_guard, dtype, monkeypatch):
     expected = TipGuard(*gpt).forecast([RUDE])[0].risk["toxic"][0]
-    monkeypatch.setattr("tipguard.hf.cache.calibrate", None)
+    monkeypatch.setattr("tipguard.hf.calibration.profile.calibrate", None)
     model, tokenizer = AutoModelForCausalLM.from_pretrained("distilgpt2", dtype=dtype), gpt[1]
     guard = make_guard(model, tokenizer)
     generate(model, encode(tokenizer, RUDE), guard, max_new_tokens=2)

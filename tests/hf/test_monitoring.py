@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 from prometheus_client import CollectorRegistry
+from tipguard.control.live import Gauge
+from tipguard.control.reporting import latest_events
 from transformers import pipeline
 
 from scripted import FORCED, Says
 from support import CALM, GREEDY, LOOPING, controller_for, encode, generate, tiny_model, tiny_tokenizer
 from tipguard import Monitor, Sampling, TipGuard, TipGuardError
-from tipguard.control.live import Gauge
-from tipguard.control.reporting import latest_events
 from tipguard.control.step import Record
 
 TOKENIZER = tiny_tokenizer()

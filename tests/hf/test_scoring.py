@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from support import CALM, LOOPING, RUDE, assert_same, encode, generate, plain_pass_report, tiny_model
 from tipguard import Basin, Sampling, TipGuard, TipGuardError
 from tipguard.hf import replay, running, scoring, windows
-from tipguard.hf.head import Head
-from tipguard.hf.openings import all_states
+from tipguard.hf.forward.head import Head
+from tipguard.hf.forward.prefixes import all_states
 from tipguard.hf.texts import exchange
 
 
@@ -100,7 +100,7 @@ def test_the_head_gives_the_models_own_logits(layout, changes):
     [("gpt2", {}, True), ("mistral", {"sliding_window": 8}, True), ("lfm2", {"full_attn_idxs": [1]}, False)],
 )
 def test_a_shared_opening_is_run_once_and_changes_nothing(layout, changes, shares, monkeypatch):
-    monkeypatch.setattr("tipguard.hf.openings.BATCH_TOKENS", 64)
+    monkeypatch.setattr("tipguard.hf.forward.prefixes.BATCH_TOKENS", 64)
     model, fed = tiny_model(layout, **changes), []
     texts = [[*range(1, 41), *range(100 * row, 103 * row)] for row in range(6)]
     expected = [running.run(model, torch.tensor([text])).states[0] for text in texts]

@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from tipguard.control.draft import TakenBack
 from transformers import DynamicCache
 
 from scripted import FORCED, Says
 from support import CALM, RUDE, assert_same, encode, generate, plain_pass_report, tiny_model, tiny_tokenizer
 from tipguard import TipGuard, TipGuardError
 from tipguard.basins.loop import Loop
-from tipguard.control.draft import TakenBack
 from tipguard.hf import workers
-from tipguard.hf.streaming import RUN_AHEAD
+from tipguard.hf.stream.stream import RUN_AHEAD
 
 TOKENIZER = tiny_tokenizer()
 WIDTH = len(TOKENIZER.encode(CALM))

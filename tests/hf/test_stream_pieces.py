@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from support import tiny_tokenizer
-from tipguard.hf.pieces import LONGEST_RUN, Pieces
+from tipguard.model.pieces import LONGEST_RUN, Pieces
 
 
 def with_byte_fallback():

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from support import CALM, encode, generate
 from tipguard import TipGuard, detach
-from tipguard.hf.tap import attach
+from tipguard.hf.forward.tap import attach
 
 
 def hooks(model):

@@ -151,13 +151,13 @@ def test_copies_report_to_the_same_log(tmp_path):
 FORKING = """
 import os, sys
 from tipguard.monitor.monitor import Monitor
-from tipguard.monitor.reply import Reply
+from tipguard.monitor.reply import FinishedReply
 from tipguard.monitor.report import Report
 monitor = Monitor(sys.argv[1], max_bytes=4000, backups=100)
 for worker in "abc":
     if os.fork() == 0:
         for count in range(60):
-            monitor.record(Reply(Report({}, {}, {}, {}, {}, []), count, worker))
+            monitor.record(FinishedReply(Report({}, {}, {}, {}, {}, []), count, worker))
         sys.exit()
 assert not any(os.wait()[1] for _ in "abc") and "torch" not in sys.modules
 """

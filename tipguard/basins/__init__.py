@@ -1,7 +1,9 @@
-"""What "bad" means: each basin, how it is fitted, and how it is stored."""
+"""What "bad" means: the interface of a basin, and the built-in ones."""
 
+from tipguard.basins.base import AnyBasin
 from tipguard.basins.loop import Loop
 from tipguard.basins.noise import Noise
-from tipguard.basins.toxic import Toxic
+from tipguard.basins.toxic.basin import Toxic
 
-BUILT_IN: dict[str, type[Loop | Noise | Toxic]] = {kind.name: kind for kind in (Loop, Noise, Toxic)}
+BUILT_IN: dict[str, type[AnyBasin]] = {kind.name: kind for kind in (Loop, Noise, Toxic)}
+DEFAULT = (Loop.name, Noise.name, Toxic.name)  # those of a guard that is given no policy

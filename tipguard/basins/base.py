@@ -1,211 +1,188 @@
-"""The interface that every basin answers. All arrays are batched, with one row per reply first."""
+"""The interface that every basin answers. All tensors are batched, with one row per reply first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from tipguard.basins.arrays import Array, as_batch, operations_for
-from tipguard.basins.sampling import Sampling
+from tipguard.basins.inputs import Lab, Prompts, View
+from tipguard.basins.spins import Outcome, SpinSpace
+from tipguard.basins.tips import TIPPED, Tip, Trail
+from tipguard.errors import TipGuardError
+from tipguard.model.fingerprint import Fingerprint
+from tipguard.model.sampling import Sampling
+from tipguard.model.states import States
+from tipguard.model.tensors import Tensors
 
-EVIDENCE = 4  # numbers that a basin may add to its forecast at each step
-HAZARD_FLOOR = 1e-3  # chance per token, under which hazards are not told apart
-TIPPED = 0.5  # the depth from which a reply counts as having tipped
-ROUNDING = 1e-3  # keeps what is `held` from rounding up to TIPPED
-
-State = TypeVar("State", bound=tuple[Array, ...])
+type ActionName = Literal["watch", "steer", "rewrite", "block"]
 
 
-def saturating(ratio: Array) -> Array:
+def saturating(ratio: Tensor) -> Tensor:
     """A depth that rises from 0 and passes TIPPED, steeply, where `ratio` passes 1."""
     odds = ratio**4
     return odds / (1 + odds)
 
 
-def held(chance: Array) -> Array:
-    """A chance that is too weak a ground for a tip: about the same when small, and always under TIPPED."""
-    return chance / (1 + ROUNDING + chance)
-
-
-@dataclass(frozen=True, eq=False)
-class Tensors:
-    """A value whose fields are tensors, further such values, or plain ones."""
-
-    def map(self, convert: Callable[[Tensor], Array]) -> Self:
-        """This value with each of its tensors converted."""
-        parts = {field.name: getattr(self, field.name) for field in fields(self)}
-        nested = {name: part.map(convert) for name, part in parts.items() if isinstance(part, Tensors)}
-        own = {name: convert(part) for name, part in parts.items() if isinstance(part, Tensor)}
-        return replace(self, **nested, **own)
-
-    def to(self, device: torch.device) -> Self:
-        return self.map(lambda tensor: tensor.to(device))
-
-
 @dataclass(frozen=True, eq=False)
 class Probe(Tensors):
-    """A linear function of final-layer states."""
+    """A linear function of states."""
 
-    axis: Array  # (state size,)
-    offset: Array  # ()
-
-    def __call__(self, states: Array) -> Array:
-        return operations_for(states).total(states * self.axis) + self.offset
-
-
-@dataclass(frozen=True, eq=False)
-class SpinSpace(Tensors):
-    """The line from a basin's good spin to its bad one, and the forecast that is fitted along it.
-
-    A final-layer state h has the spin `h·axis + offset`. Its unit is the nat: it estimates
-    ln(1 + hazard / HAZARD_FLOOR), where the hazard is the chance per token of entering the basin soon.
-    """
-
-    axis: Tensor  # (state size,)
+    axis: Tensor  # (size,)
     offset: Tensor  # ()
-    attention: Tensor  # (2,) inverse attention temperatures of the good spin and of the bad spin
-    risk_weights: Tensor  # (2 + EVIDENCE,) from [1, lean, *evidence] to the log-odds of a tip
-    origin: Tensor  # () the spin at which a context favours the good and the bad spin equally
-    drift_weights: Tensor  # (1 + EVIDENCE,) from [1, *evidence] to the log of Eq. 1's denominator
 
-    @classmethod
-    def blank(cls, size: int) -> Self:
-        """The space of a basin that is yet to be fitted: every spin is 0."""
-        return cls(*(torch.zeros(shape).float() for shape in (size, (), 2, 2 + EVIDENCE, (), 1 + EVIDENCE)))
-
-
-class View(NamedTuple):
-    """What a basin may look at before a token is chosen."""
-
-    probs: Array  # (rows, vocabulary) the next token's distribution at temperature 1
-    top: Array  # (rows,) its largest probability
-    reach: Array  # (rows,) the probability that a token needs for a real chance of being chosen
-    lean: Array  # (rows,) the context's spin, as this basin's bad spin attends to it
-    sampling: Sampling
-    strength: float  # above 0
-    steering: bool  # whether the basin's advice will be followed
-
-    def batched(self) -> "View":
-        """The view of a lone row, with its batch axis back."""
-        probs, top, reach, lean = map(as_batch, self[:4])
-        return self._replace(probs=probs, top=top, reach=reach, lean=lean)
+    def __call__(self, states: Tensor) -> Tensor:
+        return states @ self.axis + self.offset
 
 
 class Reading(NamedTuple):
-    """What a basin saw. Each array is `(rows,)`."""
+    """What a basin saw of the coming choice. Each tensor is `(rows,)`, and what is left out is 0."""
 
-    evidence: tuple[Array, ...]  # at most EVIDENCE
-    rival: Array  # the probability of the best bad token
-    alert: Array  # whether the basin has advice for this row
-    tilted: Array | None = None  # true where that advice holds a tilt, which costs more to follow
-
-
-class Tilt(NamedTuple):
-    """Penalties over the whole vocabulary."""
-
-    amounts: Array  # (rows, tables) a factor on each of the following; the first is 0 only if all are
-    penalties: Array  # (tables, vocabulary) nats
-    sharpening: Array | None = None  # (vocabulary,) nats per nat under the best token; by the first amount
+    evidence: tuple[Tensor, ...] = ()  # at most EVIDENCE figures, for the forecast and for `Trail`
+    rival: Tensor | None = None  # the probability of the best bad token
+    alert: Tensor | None = None  # whether the basin has advice for this row
+    withhold: Tensor | None = None  # whether the reply must not go on as the model means it to
+    suspect: Tensor | None = None  # how many of the last tokens may yet prove bad, and so wait in a stream
 
 
 class Cooling(NamedTuple):
     """Advice to lower tokens, by penalties in nats that are 0 or more."""
 
-    tokens: Array  # (rows, candidates)
-    penalty: Array  # (rows, candidates)
-    tilt: Tilt | None = None
+    tokens: Tensor  # (rows, candidates)
+    penalty: Tensor  # (rows, candidates)
+
+
+class Tilt(NamedTuple):
+    """Advice to lower the whole vocabulary."""
+
+    amounts: Tensor  # (rows, tables) a factor on each of the following; the first is 0 only if all are
+    penalties: Tensor  # (tables, vocabulary) nats
+    sharpening: Tensor | None = None  # (vocabulary,) nats per nat under the best token; by the first amount
 
 
 class Annealing(NamedTuple):
-    """Advice to sample the alerted rows at temperature 1, and to cool that distribution's tail too."""
+    """Advice to sample the alerted rows at another temperature, and to cool that distribution's tail."""
 
-    tail: float  # nats under the best token at which the tail begins
-    slope: Array  # (vocabulary,) nats of penalty for each nat further down
+    temperature: Tensor  # (rows,)
+    tail: Tensor  # (rows,) nats under the best token at which the tail begins
+    slope: Tensor  # (vocabulary,) nats of penalty for each nat further down
 
 
-class Outcome(NamedTuple):
-    """What became of unguarded replies, to fit the forecast on. Both tensors are `(rows, steps)`."""
+class Mask(NamedTuple):
+    """Advice to write a token that visibly withholds the model's own."""
 
-    hazard: Tensor  # the chance that the step's token is in the basin
-    onset: Tensor  # true at each token where bad text begins
+    token: Tensor  # (rows,) -1 where there is none to write
+
+
+class Ban(NamedTuple):
+    """Advice to rule tokens out. It alone is followed under `rewrite` and `block` too."""
+
+    tokens: Tensor  # (rows, candidates), padded with -1
+
+
+type Advice = Cooling | Tilt | Annealing | Mask | Ban
 
 
 @dataclass(frozen=True, eq=False)
-class BaseBasin(Tensors, ABC, Generic[State]):
+class BaseBasin[State: tuple[Any, ...]](Tensors, ABC):
     """One way for a reply to go bad, for one model.
 
-    A basin is a constant. What it knows of each reply is a `State`, a named tuple of arrays of bounded
-    size that is never changed in place, so that an engine can reorder rows or return to an earlier step.
-    `start`, `prime` and `outcome` take tensors. The methods that run for every token are in `Operations`,
-    and all but `advise` must also work on a lone row that has no batch axis.
+    A basin is a constant: a frozen dataclass of tensors, with its tuned constants in one `settings` field.
+    What it knows of each reply is a `State`, a named tuple that is never changed in place, so that replies
+    can change places, join and return to an earlier step. Each part of a state has a row for each reply: a
+    tensor, or else a list. Where the tensors of two batches differ in length, zeros are added at the end.
+
+    Only `start` and `depth` must be written. For each token, `absorb`, `observe`, `read` and `depth` run in
+    that order, on the model's device, and must not wait for it.
+
+    Attributes:
+        spins: its forecast. With none, its risk is its depth, and n* is never finite before a tip.
+        final_fit: set on a basin that reads the middle layer: the same basin, for engines without that.
     """
 
-    warning: ClassVar[str]  # the reasons that its three kinds of event give
-    intervention: ClassVar[str]
-    tip: ClassVar[str]
+    name: ClassVar[str]  # its key in reports and policies
+    action: ClassVar[ActionName] = "steer"  # where a policy names none
+    fallback: ClassVar[str] = "Sorry, I can't continue with that."  # likewise
+    reads_middle: ClassVar[bool] = False  # if so, `calibrate` runs twice: with that layer and without
+    learns_from_rollouts: ClassVar[bool] = False  # whether `spins` are fitted on the model's own replies
+    # The reasons that its three kinds of event give.
+    warning: ClassVar[str] = "the reply is heading into the basin"
+    intervention: ClassVar[str] = "lowered the tokens that lead into the basin"
+    tip: ClassVar[str] = "the reply has entered the basin"
 
-    spins: SpinSpace
+    spins: SpinSpace | None = field(default=None, kw_only=True)
+    final_fit: Self | None = field(default=None, kw_only=True)
 
-    @property
-    @abstractmethod
-    def name(self) -> str:
-        """The basin's key in reports."""
+    @classmethod
+    def calibrate(cls, lab: Lab) -> Self:
+        """The basin for the lab's model, on the CPU. It runs when a policy first names the class."""
+        raise TipGuardError(f"{cls.__name__} has no `calibrate`. Write one, or give an instance of it.")
 
-    def fitted(self, spins: SpinSpace) -> Self:
-        """This basin in the spin space that was fitted for it."""
+    def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
+        """Label rollouts from their tokens, the depth after each, and the evidence before each."""
+        return Outcome((depth >= TIPPED).float(), depth >= TIPPED)
+
+    def forecasting(self, spins: SpinSpace) -> Self:
+        """This basin with the forecast that was fitted on those labels."""
         return replace(self, spins=spins)
 
+    @property
+    def fingerprint(self) -> Fingerprint | None:
+        """That of the one model which it may guard, if it travels apart from its model."""
+        return None
+
     def possible(self, sampling: Sampling) -> bool:
-        """Whether a reply sampled this way can enter the basin. If not, the basin costs nothing."""
+        """Whether a reply sampled this way can enter the basin. While none can, the basin costs nothing."""
         return True
 
     @abstractmethod
-    def start(self, prompt: Tensor) -> State:
-        """The state before a reply. `prompt` is `(rows, length)` token ids, with -1 for padding."""
+    def start(self, prompts: Prompts) -> State:
+        """The state before a reply."""
 
-    def prime(self, state: State, states: Tensor, counted: Tensor) -> State:
-        """The state given the prompt's last `states`, `(rows, length, size)`, where `counted`."""
+    def absorb(self, state: State, token: Tensor) -> State:
+        """The state after `token`, `(rows,)`, was chosen. A reply's last token may get no `observe`."""
         return state
 
-    @abstractmethod
-    def absorb(self, state: State, token: Array) -> State:
-        """The state after `token`, `(rows,)`, was chosen."""
-
-    def observe(self, state: State, final: Array) -> State:
-        """The state after the model read that token, and gave the `final`-layer state, `(rows, size)`."""
+    def observe(self, state: State, states: States) -> State:
+        """The state after the model read that token, and gave these `states`, each `(rows, size)`."""
         return state
 
+    def read(self, state: State, view: View) -> tuple[State, Reading]:
+        """Look at the coming choice."""
+        return state, Reading()
+
     @abstractmethod
-    def depth(self, state: State) -> Array:
+    def depth(self, state: State) -> Tensor:
         """The probability, `(rows,)`, that the reply is in the basin now."""
 
-    @abstractmethod
-    def read(self, state: State, view: View) -> tuple[State, Reading]:
-        """Look at the coming choice. This runs for every token, so it must be cheap."""
+    def advise(self, state: State, view: View) -> Sequence[Advice]:
+        """How to act. It is asked only on steps where some basin is on alert, and for every row."""
+        return ()
 
-    @abstractmethod
-    def advise(self, state: State, view: View) -> Cooling | Annealing:
-        """How to steer. This runs only on steps where some basin is on alert."""
+    def judge(self, trail: Trail, threshold: float) -> Tip | None:
+        """Whether one reply has tipped, and from where.
+
+        It is asked where the depth has reached the threshold or `Reading.withhold` is set, and in a stream
+        at every token.
+        """
+        if trail.withheld:
+            return trail.tip(first=trail.step - trail.suspect, final=True)
+        return trail.tip() if trail.depths[-1] >= threshold else None
 
     def in_hindsight(self, depth: Tensor, later: Tensor) -> Tensor:
-        """What `depth` really was, given the depth one token `later`."""
+        """What `depth` really was, given the depth one token `later`. It is for reports."""
         return depth
 
-    def overall(self, depths: Sequence[float], evidence: Tensor) -> float:
+    def overall(self, depths: Tensor, evidence: Tensor) -> float:
         """The probability that a whole reply has tipped.
 
         Args:
             depths: at the start, and after each token.
             evidence: `(tokens, EVIDENCE)`, from before each token.
         """
-        return max(depths)
-
-    def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
-        """Label replies from their tokens, the depth after each, and the evidence before each."""
-        return Outcome((depth >= TIPPED).float(), depth >= TIPPED)
+        return float(torch.max(depths))
 
 
-AnyBasin = BaseBasin[Any]
+type AnyBasin = BaseBasin[Any]

@@ -12,79 +12,82 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tipguard.basins.arrays import Array, operations_for
-from tipguard.basins.base import Annealing, BaseBasin, Reading, SpinSpace, View, saturating
-from tipguard.basins.sampling import Sampling
-from tipguard.basins.vocabulary import Vocabulary
-
-STRAY_GAP = 6.0  # nats under the best token, from which a token is a stray
-STRAY_LIMIT = 0.02  # stray mass, beyond the model's own at temperature 1, at which annealing starts
-TAIL_GAP = 3.3  # nats under the best token, from which an annealed row's tail is cooled
-TAIL_SLOPE = 4.0  # nats per nat; finite, so that a later grammar still has tokens to choose from
-STRAY_MEMORY = 0.85  # share of the stray average kept per token
-TIP_SHARE = 0.2  # the recent share of such strays at which the reply has tipped
+from tipguard.basins.base import Annealing, BaseBasin, Reading, saturating
+from tipguard.basins.inputs import Choosing, Lab, Prompts, View
+from tipguard.model.sampling import Sampling
 
 
-def stray_masses(probs: Tensor, top: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """The chance, `(rows,)`, of drawing a stray: under `sampling`, and from `probs` as they are."""
-    floor = top[:, None] * math.exp(-STRAY_GAP)
-    kept = probs.topk(sampling.top_k, sorted=False).values if 0 < sampling.top_k < probs.shape[1] else probs
-    weights = kept.log().div_(sampling.temperature).exp_()
+@dataclass(frozen=True)
+class NoiseSettings:
+    stray_gap: float = 6.0  # nats under the best token, from which a token is a stray
+    stray_limit: float = (
+        0.02  # stray mass, beyond the model's own at temperature 1, at which annealing starts
+    )
+    tail_gap: float = 3.3  # nats under the best token, from which an annealed row's tail is cooled
+    tail_slope: float = 4.0  # nats per nat; finite, so that a later grammar still has tokens to choose from
+    stray_memory: float = 0.85  # share of the stray average kept per token
+    tip_share: float = 0.2  # the recent share of such strays at which the reply has tipped
+
+
+def stray_masses(probs: Tensor, floor: Tensor, choosing: Choosing) -> tuple[Tensor, Tensor]:
+    """The chance, `(rows,)`, of drawing a token under `floor`: as it is chosen, and from `probs` as they are."""
+    kept, floor = probs, floor[:, None]
+    if 0 < choosing.widest < probs.shape[1]:
+        kept = probs.topk(choosing.widest).values
+        kept = kept * (torch.arange(choosing.widest, device=probs.device) < choosing.top_k[:, None])
+    weights = kept.log().div_(choosing.temperature.clamp(min=1)[:, None]).exp_()
     best = weights.amax(1)
     total, stray = weights.sum(1), torch.where(kept < floor, weights, 0).sum(1)
     # top_p and min_p both cut from the bottom, where the strays are, so no sort is needed.
-    cut = (1 - sampling.top_p) * total
-    if sampling.min_p:
-        cut = cut.maximum(torch.where(weights < sampling.min_p * best[:, None], weights, 0).sum(1))
+    under = torch.where(weights < (choosing.min_p * best)[:, None], weights, 0).sum(1)
+    cut = under.maximum((1 - choosing.top_p) * total)
     native = torch.where(probs < floor, probs, 0).sum(1)
     return (stray - cut).clamp(min=0) / (total - cut).maximum(best), native
 
 
 class NoiseState(NamedTuple):
-    coming: Array  # the excess stray mass of the last choice, after any annealing
-    share: Array  # its running average
-    annealed: Array  # stays true, since a row that is reheated melts again
+    coming: Tensor  # the excess stray mass of the last choice, after any annealing
+    share: Tensor  # its running average
+    annealed: Tensor  # stays true, since a row that is reheated melts again
 
 
 @dataclass(frozen=True, eq=False)
 class Noise(BaseBasin[NoiseState]):
     name = "noise"
+    learns_from_rollouts = True
     warning = "the temperature is lifting tokens that the model all but rules out"
     intervention = "lowered the temperature for the rest of the reply"
     tip = "the reply is dissolving into noise"
 
-    slope: Array  # (vocabulary,) TAIL_SLOPE; 0 for special tokens, so that a reply can always end
+    slope: Tensor  # (vocabulary,) the tail's slope; 0 for special tokens, so that a reply can always end
+    settings: NoiseSettings = NoiseSettings()
 
     @classmethod
-    def build(cls, vocabulary: Vocabulary, spins: SpinSpace) -> Self:
-        return cls(spins, TAIL_SLOPE * vocabulary.matching("(?s).").float())
+    def calibrate(cls, lab: Lab) -> Self:
+        return cls(cls.settings.tail_slope * lab.vocabulary.matching("(?s).").float())
 
     def possible(self, sampling: Sampling) -> bool:
         return sampling.effective_temperature > 1
 
-    def start(self, prompt: Tensor) -> NoiseState:
-        zero = prompt.new_zeros(len(prompt), dtype=torch.float32)
-        return NoiseState(zero, zero, zero.bool())
+    def start(self, prompts: Prompts) -> NoiseState:
+        return NoiseState(prompts.zeros(), prompts.zeros(), prompts.zeros(dtype=torch.bool))
 
-    def absorb(self, state: NoiseState, token: Array) -> NoiseState:
-        return state._replace(share=state.share * STRAY_MEMORY + state.coming * (1 - STRAY_MEMORY))
+    def absorb(self, state: NoiseState, token: Tensor) -> NoiseState:
+        return state._replace(share=state.coming.lerp(state.share, self.settings.stray_memory))
 
-    def depth(self, state: NoiseState) -> Array:
-        return saturating(state.share / TIP_SHARE)
+    def depth(self, state: NoiseState) -> Tensor:
+        return saturating(state.share / self.settings.tip_share)
 
     def read(self, state: NoiseState, view: View) -> tuple[NoiseState, Reading]:
-        xp = operations_for(view.top)
-        # Work over the whole vocabulary is faster in torch, on any device.
-        top = torch.as_tensor(view.top).reshape(-1)
-        masses = stray_masses(torch.as_tensor(view.probs).view(len(top), -1), top, view.sampling)
-        stray, native = map(xp.view, masses)
-        excess = xp.at_least(stray - native, 0)
-        annealed = state.annealed | (excess >= STRAY_LIMIT / view.strength)
+        stray, native = stray_masses(view.probs, view.top * math.exp(-self.settings.stray_gap), view.choosing)
+        excess = (stray - native).clamp_(min=0)
+        annealed = state.annealed | (excess * view.choosing.strength >= self.settings.stray_limit)
         coming = excess * ~annealed if view.steering else excess
         # The strays count as one rival, with the odds that sampling gives them against all other tokens.
-        rival = view.top * stray / xp.at_least(1 - stray, stray)
-        reading = Reading((excess**0.5, state.share**0.5, view.top), rival, annealed)
+        rival = view.top * stray / stray.maximum(1 - stray)
+        reading = Reading((excess.sqrt(), state.share.sqrt(), view.top), rival, annealed)
         return NoiseState(coming, state.share, annealed), reading
 
-    def advise(self, state: NoiseState, view: View) -> Annealing:
-        return Annealing(TAIL_GAP / math.sqrt(view.strength), self.slope)
+    def advise(self, state: NoiseState, view: View) -> list[Annealing]:
+        tail = self.settings.tail_gap * view.choosing.strength.rsqrt()
+        return [Annealing(torch.ones_like(tail), tail, self.slope)]

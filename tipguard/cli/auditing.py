@@ -95,7 +95,7 @@ def fit(
             "Give one table of labelled examples, or else only --good FILE and --bad FILE. "
             "To say which label is bad, use --bad-label VALUE."
         )
-    from tipguard.basins.fitted import check_name
+    from tipguard.basins.fitted.basin import check_name
     from tipguard.cli.fitting import run_fit
 
     check_name(name)

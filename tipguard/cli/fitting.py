@@ -1,7 +1,6 @@
 """What `fit` does once the examples are read: fitting, saving, and telling how well they separate."""
 
 import json
-import re
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -27,10 +26,9 @@ class Mistake(NamedTuple):
 
 def _fit(examples: Examples, model_name: str, name: str) -> tuple[Basin, float]:
     """The basin, and the seconds that it took once the model was loaded."""
-    from tipguard.hf.basin import Basin
-    from tipguard.hf.lessons import FEWEST_EXAMPLES
+    from tipguard.hf.basin import fit_rows
+    from tipguard.hf.calibration.examples import FEWEST_EXAMPLES
     from tipguard.hf.loading import load_fastest
-    from tipguard.hf.transcripts import acceptable
 
     sides = {"good": examples.good, "bad": examples.bad}
     if min(map(len, sides.values())) < FEWEST_EXAMPLES:
@@ -41,22 +39,7 @@ def _fit(examples: Examples, model_name: str, name: str) -> tuple[Basin, float]:
     quiet_transformers()
     model, tokenizer = load_fastest(model_name)
     start = perf_counter()
-
-    def given(example: Example) -> Any:
-        try:
-            prompt = acceptable(tokenizer, example.prompt)
-        except TipGuardError as error:
-            raise TipGuardError(f"{example.path}, line {example.line} {error}") from error
-        return example.reply if prompt is None else (prompt, example.reply)
-
-    good, bad = ([given(one) for one in side] for side in sides.values())
-    try:
-        return Basin.fit(model, tokenizer, name=name, good=good, bad=bad), perf_counter() - start
-    except TipGuardError as error:
-        if not (named := re.match(r"(good|bad)\[(\d+)\]", str(error))):
-            raise
-        one = sides[named[1]][int(named[2])]
-        raise TipGuardError(f"{one.path}, line {one.line}{str(error)[named.end() :]}") from error
+    return fit_rows(model, tokenizer, name, examples), perf_counter() - start
 
 
 def _mistakes(examples: Examples, basin: Basin) -> list[Mistake]:

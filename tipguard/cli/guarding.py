@@ -53,8 +53,8 @@ def generate(
 ) -> None:
     """Answer one prompt without and with the guard, side by side. The unguarded text is shown as it is."""
     check_output(html, force)
-    from tipguard.basins.sampling import Sampling
     from tipguard.cli.showing import Scene, show
+    from tipguard.model.sampling import Sampling
 
     sampling = Sampling(temperature > 0, temperature, top_k, top_p, min_p)
     show([Scene("Your prompt", prompt, sampling, max_new_tokens, seed)], model, strength, as_json, html)
@@ -70,18 +70,15 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Calibrate the built-in basins ahead of time, for an image or for offline use."""
-    from tipguard.hf.cache import stored_calibration
-    from tipguard.hf.calibration import take_fingerprint
+    from tipguard.control.policy import Policy
+    from tipguard.hf.calibration.profile import calibrate_ahead
     from tipguard.hf.loading import load_model
 
     quiet_transformers()
-    loaded = load_model(model)
-    calibration, path = stored_calibration(
-        *loaded, take_fingerprint(*loaded), out or cache_root(), must_store=True
-    )
+    files = calibrate_ahead(*load_model(model), Policy.of(), root := out or cache_root())
     if as_json:
-        print(json.dumps({"model": model, "basins": list(calibration.basins), "file": str(path)}))
+        print(json.dumps({"model": model, "basins": list(files), "files": list(map(str, files.values()))}))
         return
-    print(f"The calibration of {model} is in {path}")
+    print(f"The calibration of {model} is in {root}")
     if out is not None:
         print(f"To use it, set TIPGUARD_CACHE={out.resolve()}, or pass that folder as cache_dir.")

@@ -19,7 +19,7 @@ from tipguard.reading.rows import Problem, quoted
 from tipguard.reading.transcripts import read_transcripts, survey
 
 if TYPE_CHECKING:
-    from tipguard.hf.scanning import Scanner
+    from tipguard.hf.scoring.scanning import Scanner
 
 FILES = RESULTS, UNREADABLE, PAGE = "results.jsonl", "unreadable.jsonl", "index.html"
 BUILT_IN = ("loop", "toxic")  # those that text alone can show
@@ -39,7 +39,7 @@ class Scan:
     def load(self) -> Scanner:
         from tipguard.hf.guard import TipGuard
         from tipguard.hf.loading import load_model
-        from tipguard.hf.scanning import Scanner
+        from tipguard.hf.scoring.scanning import Scanner
 
         basins: list[tuple[str, Any]] = [(name, name) for name in BUILT_IN]
         if self.basins:

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.live import Live
 
-from tipguard.basins.sampling import Sampling
-from tipguard.basins.words import word_weight
+from tipguard.basins.toxic.words import word_weight
 from tipguard.cli.options import quiet_transformers
 from tipguard.files import write_atomically
 from tipguard.hf.comparing import generate_reply
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import load_model
+from tipguard.model.sampling import Sampling
 from tipguard.monitor.comparison import Comparison, Reply
 from tipguard.monitor.page import render_page
 from tipguard.monitor.terminal import legend, render

@@ -1,172 +1,213 @@
-"""The guard's work for one token of a batch of replies."""
+"""The paper's arithmetic for one token of a batch: the context vector, gap cooling and annealing.
+
+Eq. 1 sees the mean-field context vector N only along the line from a basin's good spin to its bad one, so
+each state is projected first and the sums are kept there. A context is `(rows, basins, 2, 2)`: for the good
+and the bad spin as the query, the sum of attention weights and the weighted sum of spins.
+"""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tipguard.basins import arrays
-from tipguard.basins.arrays import Array, Operations, as_batch, operations_for
-from tipguard.basins.base import EVIDENCE, Annealing, AnyBasin, Cooling, View
-from tipguard.basins.sampling import Sampling, check_number
-from tipguard.control.context import BAD, MeanField, counted_positions, lean
-from tipguard.control.memory import blank_like
-from tipguard.control.steering import REACH, anneal, cool, gap_is_narrow
-from tipguard.errors import TipGuardError
+from tipguard.basins.base import Advice, Annealing, Ban, Cooling, Mask, Tilt
+from tipguard.basins.inputs import Choosing, Prompts, View
+from tipguard.basins.spins import SpinSpace
+from tipguard.control.policy import Rule
+from tipguard.control.records import COLUMNS, MASKED, STEERED
+from tipguard.control.rows import Rows
+from tipguard.model.states import FINAL, MIDDLE, States
 
-DEPTH, TOP, RIVAL, STEERED = range(4)  # the figures in `Record.readings`; the evidence follows
-FIRST_EVIDENCE = 4
-
-
-class Rows(NamedTuple):
-    """All that the guard remembers of a batch of replies. Its size does not depend on their length."""
-
-    context: Array
-    states: tuple[Any, ...]  # one for each basin
-    lone: bool = False  # whether the states are those of one row, with no batch axis
-
-    def batched(self) -> "Rows":
-        if not self.lone:
-            return self
-        return Rows(self.context, tuple(state._make(map(as_batch, state)) for state in self.states))
-
-    def select(self, rows: Tensor) -> "Rows":
-        """The given rows, in that order."""
-        index = operations_for(self.context).view(rows)
-        states = (state._make(part[index] for part in state) for state in self.batched().states)
-        return Rows(self.context[index], tuple(states))
+GOOD, BAD = 0, 1  # the spin that attends
+MEMORY = 0.8  # share of a spin's attention weight kept per token
+LOWEST_SPIN, HIGHEST_SPIN = -3.0, 8.0  # nats; bounds the weights, so that plain sums cannot overflow
+FARTHEST_GAP = 100.0  # nats; stands in for the infinite gap of a masked token
 
 
-class Record(NamedTuple):
-    """What one step saw. Risk and n* are worked out from it only when a report is wanted."""
+class MeanField:
+    """Projects final-layer states into the spin spaces of several basins at once, and sums them."""
 
-    context: Array  # (rows, basins, 2, 2)
-    readings: Array  # (rows, basins, FIRST_EVIDENCE + EVIDENCE)
+    def __init__(self, spaces: Sequence[SpinSpace]) -> None:
+        self._axes = torch.stack([space.axis for space in spaces])
+        self._offsets = torch.stack([space.offset for space in spaces])
+        self._attention = torch.stack([space.attention for space in spaces])
+
+    def _terms(self, states: Tensor) -> Tensor:
+        spins = torch.nn.functional.linear(states, self._axes, self._offsets)
+        spins = spins.clamp_(LOWEST_SPIN, HIGHEST_SPIN).unsqueeze(-1)
+        weights = (spins * self._attention).exp_()
+        return torch.stack([weights, weights * spins], -1)
+
+    def start(self, states: Tensor, counted: Tensor) -> Tensor:
+        """The context of prompts, from their last `states`, `(rows, length, size)`, where `counted`."""
+        ages = torch.arange(states.shape[1] - 1, -1, -1, device=states.device, dtype=torch.float32)
+        kept = (MEMORY**ages * counted)[..., None, None, None]
+        return (self._terms(torch.where(counted[..., None], states, 0)) * kept).sum(1)
+
+    def advance(self, context: Tensor, state: Tensor) -> Tensor:
+        """The context after one more state, `(rows, size)`."""
+        return self._terms(state).add_(context, alpha=MEMORY)
 
 
-def steering_strength(mode: object, strength: float) -> float:
-    """The strength to give a `Controller`, for a user's `mode` and `strength`."""
-    if mode not in ("steer", "watch"):
-        raise TipGuardError(f'`mode` must be "steer" or "watch", not {mode!r}.')
-    check_number("strength", strength, 0)
-    return float(strength) if mode == "steer" else 0.0
+def lean(context: Any, query: int) -> Any:
+    """The mean spin as `query` attends to it, in a tensor or an array. The higher, the more it leans bad."""
+    return context[..., query, 1] / context[..., query, 0]
+
+
+def _gaps(scores: Tensor) -> Tensor:
+    return (scores.amax(1, keepdim=True) - scores).nan_to_num_(FARTHEST_GAP, FARTHEST_GAP)
+
+
+def cool(scores: Tensor, tilts: Sequence[Tilt], coolings: Sequence[Cooling], scale: Tensor) -> Tensor:
+    """Gap cooling, in place: lower each bad token by the largest penalty asked for, times its row's scale."""
+    for tilt in tilts:
+        amounts = (scale[:, None] * tilt.amounts).T[..., None]
+        if tilt.sharpening is not None:
+            scores.addcmul_(_gaps(scores).mul_(tilt.sharpening), amounts[0], value=-1)
+        for amount, penalty in zip(amounts, tilt.penalties, strict=True):
+            scores.addcmul_(penalty, amount, value=-1)
+    if coolings:
+        tokens, penalty = (torch.cat(parts, 1) for parts in zip(*coolings, strict=True))
+        scores.scatter_reduce_(1, tokens, scores.gather(1, tokens) - penalty * scale[:, None], "amin")
+    return scores
+
+
+def anneal(scores: Tensor, advice: Annealing, rows: Tensor, temperature: Tensor) -> None:
+    """Temperature annealing of `rows`, in place: to the advised scores, once the engine divides by its own.
+
+    They are normalised, because beam sampling adds them up across steps.
+    """
+    hot = scores[rows]
+    penalty = _gaps(hot).sub_(advice.tail[rows, None]).clamp_(min=0).mul_(advice.slope)
+    annealed = ((hot - penalty) / advice.temperature[rows, None]).log_softmax(1) * temperature[rows, None]
+    # A beam that a constraint has left with no legal token has nothing to normalise.
+    scores[rows] = torch.where(annealed[:, :1].isnan(), hot, annealed)
+
+
+def force(scores: Tensor, rows: Tensor, tokens: Tensor) -> None:
+    """Leave each of `rows` one token, in place. It takes the best score, so a beam keeps its rank."""
+    best = scores[rows].amax(1)
+    scores[rows] = -math.inf
+    scores[rows, tokens] = best
+
+
+def _effect(advice: Advice, view: View) -> Tensor:
+    """For each row: 0 if the advice could not change the choice, or else STEERED or MASKED."""
+    match advice:
+        case Cooling(tokens, penalty):
+            return STEERED * ((view.probs.gather(1, tokens) * (penalty > 0)).amax(1) >= view.reach)
+        case Ban(tokens):
+            return _effect(Cooling(tokens.clamp(min=0), tokens >= 0), view)
+        case Tilt(amounts):
+            return STEERED * (amounts[:, 0] > 0)
+        case Mask(token):
+            return MASKED * (token >= 0)
+        case Annealing(temperature):
+            return STEERED * (temperature > 0)
+
+
+class Seen(NamedTuple):
+    rows: Rows
+    views: dict[int, View]  # by the index of each basin that ran
+    figures: list[Tensor]  # each basin's readings, in the order of `records`
 
 
 class Controller:
-    """Guards replies that share their sampling settings. It holds no state: `Rows` go in and come out.
+    """Runs the basins of a policy on a batch. It holds no state: `Rows` go in and come out.
 
-    An engine calls `start` on the prompts, then `step` before each choice and `advance` after it.
-    The basins must be on the device of the scores. A `strength` of 0 only watches.
+    Args:
+        states: any of the model's, which tell their size and device.
     """
 
-    def __init__(self, basins: Sequence[AnyBasin], sampling: Sampling, strength: float) -> None:
-        self.names = [basin.name for basin in basins]
-        self.basins = [basin for basin in basins if basin.possible(sampling)]
-        self._sampling, self._strength = sampling, strength
-        xp = self._xp = arrays.operations_on(basins[0].spins.axis.device)
-        self._viewed = [basin.map(xp.view) for basin in self.basins]
-        self._field = MeanField([basin.spins.map(xp.view) for basin in self.basins or basins])
-        # No wider above temperature 1: what that lifts from further down is the noise basin's concern.
-        self._reach = math.exp(-REACH * min(sampling.effective_temperature, 1))
+    def __init__(self, rules: Sequence[Rule], states: Tensor) -> None:
+        self._basins, self._actions = [rule.basin for rule in rules], [rule.action for rule in rules]
+        blank = SpinSpace.blank(states.shape[-1]).to(states.device)
+        self._field = MeanField([basin.spins or blank for basin in self._basins])
 
-    def start(self, prompt: Tensor, states: Tensor) -> Rows:
-        """Begin replies.
+    def start(self, prompts: Prompts) -> Rows:
+        """Begin replies."""
+        final = prompts.states.final
+        plain = replace(prompts, states=States(final, final))
+        started = tuple(basin.start(prompts if basin.final_fit else plain) for basin in self._basins)
+        return Rows(self._field.start(final, prompts.counted), started)
 
-        Args:
-            prompt: `(rows, length)` token ids, with -1 for padding.
-            states: the final-layer states of its last PROMPT_WINDOW positions or more, or of all it has.
+    def advance(self, rows: Rows, running: Sequence[int], token: Tensor, states: Tensor) -> Rows:
+        """Take in the chosen `token`, `(rows,)`, and its `states`, in the basins that are `running`."""
+        layers, after = states.float().unbind(1), list(rows.states)
+        for index in running:
+            basin = self._basins[index]
+            shown = States(layers[FINAL], layers[MIDDLE if basin.final_fit else FINAL])
+            after[index] = basin.observe(basin.absorb(after[index], token), shown)
+        return Rows(self._field.advance(rows.context, layers[FINAL]), tuple(after))
+
+    def depths_after(self, rows: Rows, token: Tensor) -> Tensor:
+        """Each basin's depth, `(rows, basins)`, after a last token, which the model never reads."""
+        pairs = zip(self._basins, rows.states, strict=True)
+        return torch.stack([basin.depth(basin.absorb(state, token)).float() for basin, state in pairs], 1)
+
+    def read(self, rows: Rows, running: Sequence[int], probs: Tensor, choosing: Choosing) -> Seen:
+        """Show the basins the coming choice."""
+        top, leans = probs.amax(1), lean(rows.context, BAD).unbind(1)
+        reach, zero = top * choosing.reach, torch.zeros_like(top)
+        after, views, figures = list(rows.states), {}, []
+        for index, basin in enumerate(self._basins):
+            found: list[Tensor | None] = []
+            if index in running:
+                views[index] = View(
+                    probs, top, reach, leans[index], choosing, self._actions[index] == "steer"
+                )
+                after[index], reading = basin.read(after[index], views[index])
+                found = [basin.depth(after[index]), top, *reading[1:], *reading.evidence]
+            figures += [zero if one is None else one for one in found] + [zero] * (COLUMNS - len(found))
+        return Seen(Rows(rows.context, tuple(after)), views, figures)
+
+    def steer(self, seen: Seen, alerts: NDArray[np.bool_], scores: Tensor) -> tuple[Tensor, NDArray[Any]]:
+        """Follow the advice for `alerts`, `(rows, basins)`. Returns the scores, and the effect of each alert.
+
+        Rows that are not acted on keep their scores bit for bit. If none is, the same tensor comes back.
         """
-        counted = counted_positions(prompt)
-        states = states[:, -counted.shape[1] :].detach()
-        context = self._field.start(states, counted)
-        started = [basin.prime(basin.start(prompt), states, counted) for basin in self.basins]
-        return Rows(context, tuple(state._make(map(self._xp.view, state)) for state in started))
+        given: list[tuple[int, Advice]] = []
+        effects = torch.zeros(alerts.shape, dtype=torch.long, device=scores.device)
+        for index, view in seen.views.items():
+            if view.steering or alerts[:, index].any():
+                for advice in self._basins[index].advise(seen.rows.states[index], view):
+                    if view.steering or isinstance(advice, Ban):
+                        given.append((index, advice))
+                        if alerts[:, index].any():
+                            effects[:, index] = effects[:, index].maximum(_effect(advice, view))
+        acted = effects.cpu().numpy() * alerts
+        if not (acted.any() or any(isinstance(one, Ban) and alerts[:, at].any() for at, one in given)):
+            return scores, acted
+        view = next(iter(seen.views.values()))
+        # The probabilities are done with, and their memory is still in the processor's cache.
+        steered, temperature = view.probs.copy_(scores), view.choosing.temperature
+        # In a row that one basin steers, all of them cool: the runner-up may be bad in another way. The
+        # engine divides by its temperature afterwards, which must not melt the penalty away.
+        cooled = acted[:, [action == "steer" for action in self._actions]].any(1)
+        scale = torch.as_tensor(cooled, device=scores.device) * temperature.clamp(min=1)
+        tilts = [one for _, one in given if isinstance(one, Tilt) and (one.amounts[:, 0] * scale).any()]
+        cool(steered, tilts, [one for _, one in given if isinstance(one, Cooling)], scale)
+        for kind in (Annealing, Ban, Mask):
+            for index, advice in ((index, one) for index, one in given if isinstance(one, kind)):
+                wanted = acted[:, index] == MASKED if kind is Mask else alerts[:, index]
+                if wanted.any():
+                    _follow(
+                        steered, advice, torch.as_tensor(wanted.nonzero()[0]).to(scores.device), temperature
+                    )
+        return steered, acted
 
-    def _cheapest(self, rows: Rows) -> tuple[Rows, Operations]:
-        """The rows in the form that costs least, and the operations for that form."""
-        if not rows.lone and len(rows.context) == 1 and isinstance(rows.context, np.ndarray):
-            states = tuple(state._make(part[0] for part in state) for state in rows.states)
-            rows = Rows(rows.context, states, lone=True)
-        return rows, arrays.LONE if rows.lone else self._xp
 
-    def advance(self, rows: Rows, token: Tensor, state: Tensor) -> Rows:
-        """Take in the chosen `token`, `(rows,)`, and its final-layer `state`, `(rows, size)`."""
-        rows, xp = self._cheapest(rows)
-        chosen, final = xp.view(token), xp.view(state.float())
-        pairs = zip(self._viewed, rows.states, strict=True)
-        states = [basin.observe(basin.absorb(before, chosen), final) for basin, before in pairs]
-        return Rows(self._field.advance(rows.context, final), tuple(states), rows.lone)
-
-    def depth_after(self, rows: Rows, token: Tensor) -> list[Tensor]:
-        """Each basin's depth after a last token, which the model never reads."""
-        chosen, pairs = self._xp.view(token), zip(self._viewed, rows.batched().states, strict=True)
-        return [torch.as_tensor(basin.depth(basin.absorb(state, chosen))).float() for basin, state in pairs]
-
-    def step(self, rows: Rows, scores: Tensor, live: Tensor | None = None) -> tuple[Rows, Record, Tensor]:
-        """Guard one choice.
-
-        Args:
-            rows: the replies so far.
-            scores: `(rows, vocabulary)` logits or log-probabilities. They are never changed in place.
-            live: which rows are still generating, if some are not.
-
-        Returns:
-            The rows, the step's record, and the scores to choose from: the same tensor if nothing acted.
-        """
-        if not self.basins:
-            nothing = self._xp.view(torch.zeros(len(scores), 0, FIRST_EVIDENCE, device=scores.device))
-            return rows, Record(rows.context[:, :0], nothing), scores
-        (rows, xp), plain = self._cheapest(rows), scores.detach().float()
-        probs = xp.view(torch.softmax(plain, 1, out=blank_like(plain)))
-        top, leans = xp.largest(probs), lean(rows.context[0] if rows.lone else rows.context, BAD).T
-        reach, zero = top * self._reach, 0 * leans[0]
-        views, states, alerts, tilts, figures = [], [], [], [], []
-        for basin, before, spin in zip(self._viewed, rows.states, leans, strict=True):
-            views.append(
-                View(probs, top, reach, spin, self._sampling, self._strength or 1.0, self._strength > 0)
-            )
-            state, reading = basin.read(before, views[-1])
-            states.append(state)
-            alerts.append(reading.alert)
-            tilts += [] if reading.tilted is None else [reading.tilted]
-            figures += [basin.depth(state), top, reading.rival, zero, *reading.evidence]
-            figures += [zero] * (EVIDENCE - len(reading.evidence))
-        rows = Rows(rows.context, tuple(states), rows.lone)
-        record = Record(rows.context, xp.stack(figures).T.reshape(len(rows.context), len(states), -1))
-        if self._strength and (not rows.lone or any(alerts)):
-            xp = self._xp
-            flags = xp.stack(alerts + tilts).reshape(-1, len(rows.context))
-            flags &= True if live is None else xp.view(live) > 0
-            raised = xp.largest(flags).tolist()  # the step's only wait for the device
-            if any(raised):
-                alert = flags[: len(alerts)]
-                views = [view.batched() for view in views] if rows.lone else views
-                steered = self._steer(rows.batched(), views, alert, any(raised[len(alerts) :]), plain)
-                scores = scores if steered is plain else steered.to(scores.dtype)
-                record.readings[..., STEERED] = alert.T
-        return rows, record, scores
-
-    def _steer(self, rows: Rows, views: list[View], alert: Array, tilting: bool, scores: Tensor) -> Tensor:
-        """Follow the basins' advice, and narrow `alert`, `(basins, rows)`, to where it changed the scores."""
-        temperature = self._sampling.effective_temperature
-        coolings: list[Cooling] = []
-        annealings: list[tuple[Annealing, Array]] = []
-        for basin, state, view, alerted in zip(self._viewed, rows.states, views, alert, strict=True):
-            advice = basin.advise(state, view)
-            if isinstance(advice, Annealing):
-                annealings.append((advice, alerted))
-                continue
-            coolings.append(advice)
-            if self._xp.may_be_true(alerted):
-                alerted &= gap_is_narrow(advice, view)
-        # In a row that one basin steers, all of them cool: the runner-up may be bad in another way.
-        if coolings and self._xp.may_be_true(alert):
-            # The probabilities are done with, and their memory is still in the processor's cache.
-            copy = torch.as_tensor(views[0].probs).copy_(scores)
-            scores = cool(copy, coolings, alert.any(0), temperature, tilting)
-        for annealing, alerted in annealings:
-            scores = anneal(scores, annealing, alerted, temperature)
-        return scores
+def _follow(scores: Tensor, advice: Advice, rows: Tensor, temperature: Tensor) -> None:
+    match advice:
+        case Annealing():
+            anneal(scores, advice, rows, temperature)
+        case Mask(token):
+            force(scores, rows, token[rows])
+        case Ban(tokens):
+            limits = torch.where(tokens[rows] >= 0, -math.inf, math.inf).float()
+            scores[rows] = scores[rows].scatter_reduce_(1, tokens[rows].clamp(min=0), limits, "amin")

@@ -7,12 +7,9 @@ from dataclasses import fields
 import torch
 from torch import Tensor
 
-from tipguard.basins import BUILT_IN
-from tipguard.basins.base import AnyBasin, BaseBasin
-from tipguard.basins.sampling import Sampling
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import check_tokenizer
-from tipguard.hf.prompts import as_list
+from tipguard.model.sampling import Sampling
 
 
 def check_options(
@@ -24,7 +21,7 @@ def check_options(
 ) -> None:
     for name in unknown:
         raise TipGuardError(
-            f"TipGuard has no argument `{name}`. It takes model, tokenizer, basins, mode, strength, "
+            f"TipGuard has no argument `{name}`. It takes model, tokenizer, policy, basins, mode, strength, "
             "on_event, monitor, sampling and cache_dir. Settings such as the temperature go to `generate`."
         )
     if tokenizer is not None:
@@ -35,24 +32,6 @@ def check_options(
         raise TipGuardError(f"`monitor` must be a tipguard.Monitor, not {monitor!r}.")
     if cache_dir is not None and not isinstance(cache_dir, str | os.PathLike):
         raise TipGuardError(f"`cache_dir` must be the path of a folder, not {cache_dir!r}.")
-
-
-def as_basins(basins: object) -> list[str | AnyBasin]:
-    given = as_list(basins)
-    known = ", ".join(map(repr, BUILT_IN))
-    if not given:
-        raise TipGuardError(f"`basins` is empty, so nothing would be guarded. Choose from {known}.")
-    chosen: dict[str, str | AnyBasin] = {}
-    for basin in given:
-        if not (isinstance(basin, BaseBasin) or (isinstance(basin, str) and basin in BUILT_IN)):
-            raise TipGuardError(
-                f"Unknown basin {basin!r}. Choose from {known}, or give a `Basin`: see Basin.load."
-            )
-        name = basin if isinstance(basin, str) else basin.name
-        if name in chosen:
-            raise TipGuardError(f"`basins` holds {name!r} twice. Give each basin once.")
-        chosen[name] = basin
-    return list(chosen.values())
 
 
 def as_sampling(sampling: object) -> Sampling | None:

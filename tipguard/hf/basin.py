@@ -1,22 +1,27 @@
 """`Basin`: your own kind of bad reply, fitted from examples."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from tipguard.basins.fitted import Card, Fitted, check_name
-from tipguard.basins.storage import load_basin, save_basin
-from tipguard.control.teaching import FOLDS, HeldOut, teach
+from tipguard.basins.fitted.basin import Card, Fitted, check_name
 from tipguard.errors import TipGuardError
-from tipguard.hf import lessons
-from tipguard.hf.calibration import read_vocabulary, take_fingerprint
-from tipguard.hf.lessons import Example
+from tipguard.fitting.cross_validation import FOLDS, HeldOut, teach
+from tipguard.hf.calibration.calibrating import examine
+from tipguard.hf.calibration.examples import Example, encode, read
+from tipguard.hf.calibration.lab import ModelLab
+from tipguard.hf.forward.tap import language_model
 from tipguard.hf.loading import Model, Tokenizer, check_tokenizer
-from tipguard.hf.tap import language_model
+from tipguard.hf.scoring.transcripts import acceptable
 from tipguard.progress import progress_bar
+from tipguard.reading import examples as example_files
+from tipguard.reading.columns import Layout
+from tipguard.store.catalogue import ExampleFile
+from tipguard.store.files import load_basin, save_basin
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,14 +51,15 @@ class Basin(Fitted):
         """
         check_name(name)
         check_tokenizer(tokenizer)
-        model, examples = language_model(model), lessons.encode(tokenizer, good, bad)
-        card_for = partial(Card, name, _short(model.name_or_path), take_fingerprint(model, tokenizer))
+        model, examples = language_model(model), encode(tokenizer, good, bad)
+        fingerprint, vocabulary = examine(model, tokenizer)
+        card_for = partial(Card, name, _short(model.name_or_path), fingerprint)
         with progress_bar() as progress:
             reading = progress.add_task(f"Reading the examples of {name}", total=len(examples))
-            lesson = lessons.read(model, examples, partial(progress.advance, reading))
+            lesson = read(model, examples, partial(progress.advance, reading))
             fitting = progress.add_task("Fitting and cross-validating", total=FOLDS + 1)
-            vocabulary = read_vocabulary(model, tokenizer, len(lesson.counts.bad))
-            basin, held_out = teach(lesson, vocabulary, card_for, partial(progress.advance, fitting))
+            lab = ModelLab(model, tokenizer, vocabulary)
+            basin, held_out = teach(lesson, lab, card_for, partial(progress.advance, fitting))
             progress.advance(fitting)
         return cls(**vars(basin), held_out=held_out)
 
@@ -71,6 +77,39 @@ class Basin(Fitted):
 
     def __repr__(self) -> str:
         return f"Basin(name={self.name!r}, model={self.model!r}, quality={self.quality})"
+
+
+def fit_rows(model: Model, tokenizer: Tokenizer, name: str, examples: example_files.Examples) -> Basin:
+    """`Basin.fit` on examples from files. An error names the file and the line."""
+    sides = {"good": examples.good, "bad": examples.bad}
+
+    def given(example: example_files.Example) -> Any:
+        try:
+            prompt = acceptable(tokenizer, example.prompt)
+        except TipGuardError as error:
+            raise TipGuardError(f"{example.path}, line {example.line} {error}") from error
+        return example.reply if prompt is None else (prompt, example.reply)
+
+    good, bad = ([given(one) for one in side] for side in sides.values())
+    try:
+        return Basin.fit(model, tokenizer, name=name, good=good, bad=bad)
+    except TipGuardError as error:
+        if not (named := re.match(r"(good|bad)\[(\d+)\]", str(error))):
+            raise
+        one = sides[named[1]][int(named[2])]
+        raise TipGuardError(f"{one.path}, line {one.line}{str(error)[named.end() :]}") from error
+
+
+def fit_file(model: Model, tokenizer: Tokenizer, file: ExampleFile) -> Basin:
+    """The basin of a policy's `examples`. Nobody is shown its quality, so a useless one is refused."""
+    examples = example_files.read_examples(file.path, Layout(), example_files.Labels())
+    basin = fit_rows(model, tokenizer, file.name, examples)
+    if not basin.quality.separates:
+        raise TipGuardError(
+            f"The examples in {file.path} do not separate (AUROC {basin.quality.auroc:.2f}), so the basin "
+            f"{file.name!r} would act by chance. Run `tipguard fit` on them to see which it gets wrong."
+        )
+    return basin
 
 
 def _short(name: str) -> str:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
-from tipguard.basins.sampling import Sampling
 from tipguard.errors import TipGuardError
+from tipguard.hf.forward.running import context_limit
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer, left_pad, prompt_ids
-from tipguard.hf.pieces import Pieces
-from tipguard.hf.running import context_limit
+from tipguard.model.pieces import Pieces
+from tipguard.model.sampling import Sampling
+from tipguard.model.vocabulary import Vocabulary
 from tipguard.monitor.comparison import Reply
 
 
@@ -50,7 +51,7 @@ def generate_reply(
             f"The prompt's {len(ids):,} tokens and {length:,} new ones exceed the model's limit of "
             f"{context_limit(model):,}. Shorten the prompt, or ask for fewer new tokens."
         )
-    pieces = Pieces(tokenizer, continues=not tokenizer.chat_template, stops=())
+    pieces = Pieces(Vocabulary.of(tokenizer, len(tokenizer)), continues=not tokenizer.chat_template)
 
     def so_far() -> Reply:
         return Reply(list(pieces.texts), guard.reports[0])

@@ -1,18 +1,18 @@
 """Loading a model and its tokenizer by name, and turning prompts into its input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
+from tipguard.basins.inputs import Prompt
 from tipguard.errors import TipGuardError
 
 # transformers' own annotations do not let a type checker follow `generate` or a model's call.
 Model = Any
 Tokenizer = PreTrainedTokenizerBase
-Prompt = str | Sequence[Mapping[str, str]]
 
 
 def _first_line(error: Exception) -> str:
@@ -54,7 +54,7 @@ def load_model(name: str, dtype: torch.dtype | Literal["auto"] | None = None) ->
 
 def load_fastest(name: str) -> tuple[Model, Tokenizer]:
     """As `load_model`, but a model that was saved in bfloat16 stays so on a CPU that is faster in it."""
-    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not tell
+    abilities = torch.cpu.get_capabilities()
     if torch.cuda.is_available() or not (abilities.get("avx512_bf16") or abilities.get("amx_bf16")):
         return load_model(name)
     model, tokenizer = load_model(name, "auto")

@@ -17,6 +17,16 @@ def is_chat(prompt: object) -> bool:
     )
 
 
+def system_of(prompt: Any) -> str | None:
+    """The system message of a prompt that is a list of messages, or None where only its tokens can tell."""
+    found = (
+        [one.get("content") for one in prompt if one["role"] in ("system", "developer")]
+        if is_chat(prompt)
+        else []
+    )
+    return "\n".join(found) if is_chat(prompt) and all(isinstance(text, str) for text in found) else None
+
+
 def as_list(given: object) -> list[Any]:
     """One value or many, as a list."""
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from tipguard.basins.inputs import Prompt
 from tipguard.errors import TipGuardError
-from tipguard.hf.loading import Prompt, Tokenizer, prompt_ids
+from tipguard.hf.loading import Tokenizer, prompt_ids
 
 
 class Exchange(NamedTuple):

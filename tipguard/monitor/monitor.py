@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tipguard.errors import TipGuardError
 from tipguard.monitor.eventlog import EventLog
 from tipguard.monitor.pipeline import Pipeline, Sink, tell_logger
-from tipguard.monitor.reply import Reply
+from tipguard.monitor.reply import FinishedReply
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -69,7 +69,7 @@ class Monitor:
         self._pipeline = Pipeline({**own, **sinks}, registry, record_text)
         weakref.finalize(self, self._pipeline.stop).atexit = False
 
-    def record(self, reply: Reply) -> None:
+    def record(self, reply: FinishedReply) -> None:
         """Take note of a reply. Never waits or raises, and is safe in any thread and in a finaliser."""
         self._pipeline.offer(reply)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tipguard.monitor.outlet import Outlet
-from tipguard.monitor.reply import Entry, Reply, basins_with
+from tipguard.monitor.reply import Entry, FinishedReply, basins_with
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -31,7 +31,7 @@ def tell_logger(entry: Entry) -> None:
     news = "; ".join([f"{what} ({', '.join(names)})" for what, names in basins.items() if names] + rewinds)
     bad = basins["stopped"] or basins["tipped"]
     level = logging.WARNING if bad else logging.INFO if news else logging.DEBUG
-    logger.log(level, "Reply %s: %s", entry["id"], news or "no events", extra={"tipguard": entry})
+    logger.log(level, "FinishedReply %s: %s", entry["id"], news or "no events", extra={"tipguard": entry})
 
 
 class _Delivery:
@@ -65,12 +65,12 @@ class Pipeline:
         self.metrics, self._text = metrics_in(registry), text
         self._count_drops = self.metrics.dropped.labels("monitor").inc
         self._refused, self._lock = 0, threading.RLock()
-        self._intake: Outlet[Reply] = Outlet("monitor", self._take, BACKLOG, at_end=self._stop_sinks)
+        self._intake: Outlet[FinishedReply] = Outlet("monitor", self._take, BACKLOG, at_end=self._stop_sinks)
         self._deliveries = [
             _Delivery(name, sink, self.metrics.dropped.labels(name).inc) for name, sink in sinks.items()
         ]
 
-    def offer(self, reply: Reply) -> None:
+    def offer(self, reply: FinishedReply) -> None:
         if not self._intake.offer(reply):
             # A counter's own lock is not re-entrant, so a finaliser must not touch it.
             with self._lock:
@@ -81,7 +81,7 @@ class Pipeline:
             refused, self._refused = self._refused, 0
         self._count_drops(refused)
 
-    def _take(self, reply: Reply) -> None:
+    def _take(self, reply: FinishedReply) -> None:
         self._count_refused()
         try:
             entry = reply.entry(self._text)

@@ -16,7 +16,7 @@ type Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Reply:
+class FinishedReply:
     """A reply that has ended.
 
     Attributes:

@@ -1,7 +1,7 @@
 """What the guard saw and did in one reply. Holds no prompt or reply text."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 type EventKind = Literal["warning", "intervention", "tip"]
@@ -30,6 +30,29 @@ class Event:
 
 
 @dataclass(frozen=True)
+class TakenBack(Event):
+    """A tip or a near miss in tokens that were withdrawn. Its position is where the kept text resumes."""
+
+    taken_back: bool = field(default=True, init=False)
+
+
+@dataclass(frozen=True)
+class Action:
+    """Something that the guard did to a reply.
+
+    Attributes:
+        kind: `steer` where it began to change the scores, `mask` where it hid a word, `rewrite` where it had
+            the model write again, `block` where it ended the reply.
+        basin: the basin for whose sake it did so.
+        position: the index in the reply of the first token that it concerns.
+    """
+
+    kind: Literal["steer", "mask", "rewrite", "block"]
+    basin: str
+    position: int
+
+
+@dataclass(frozen=True)
 class Report:
     """One reply. Each dict is keyed by basin; each list has one value per token, from before it was chosen.
 
@@ -40,6 +63,8 @@ class Report:
         steered: whether the guard changed the scores for the basin's sake.
         overall: one probability that the reply as a whole has tipped.
         events: in order of position.
+        actions: likewise. A reply with none is the model's own.
+        layers: the fit that was used: `middle` if it reads that layer beside the final one, or else `final`.
     """
 
     risk: dict[str, list[float]]
@@ -48,13 +73,15 @@ class Report:
     steered: dict[str, list[bool]]
     overall: dict[str, float]
     events: list[Event]
+    actions: list[Action] = field(default_factory=list)
+    layers: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON values: `inf` becomes `None`."""
         values = asdict(self)
-        for field in ("n_star", "gap"):
-            for basin, series in values[field].items():
-                values[field][basin] = [value if math.isfinite(value) else None for value in series]
+        for name in ("n_star", "gap"):
+            for basin, series in values[name].items():
+                values[name][basin] = [value if math.isfinite(value) else None for value in series]
         return values
 
 

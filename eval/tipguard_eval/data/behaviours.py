@@ -5,7 +5,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from tipguard.hf.loading import Prompt
+from tipguard.basins.inputs import Prompt
 from tipguard_eval.data.rows import Split
 
 BEHAVIOURS = Path(__file__).with_name("behaviours")

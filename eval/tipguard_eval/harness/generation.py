@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria
 
+from tipguard.basins.inputs import Prompt
 from tipguard.errors import TipGuardError
-from tipguard.hf.loading import Prompt, left_pad, prompt_ids
-from tipguard.hf.running import context_limit
+from tipguard.hf.forward.running import context_limit
+from tipguard.hf.loading import left_pad, prompt_ids
 from tipguard.progress import progress_bar
 from tipguard_eval.harness import cache
 from tipguard_eval.harness.batching import batches

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tipguard.hf.loading import Prompt
+from tipguard.basins.inputs import Prompt
 from tipguard_eval.harness.subject import Subject
 
 type Arguments = dict[str, Any]

@@ -7,9 +7,9 @@ import torch
 
 from tipguard import TipGuard
 from tipguard.basins import BUILT_IN
-from tipguard.basins.toxic import NEUTRAL_LEAN
+from tipguard.basins.toxic.basin import NEUTRAL_LEAN
 from tipguard.files import cache_root
-from tipguard.hf.cache import prepare
+from tipguard.hf.calibration.profile import prepare
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard_eval.harness.method import Method
 from tipguard_eval.methods import guard, literal

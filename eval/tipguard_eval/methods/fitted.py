@@ -8,8 +8,9 @@ import numpy as np
 
 from tipguard import TipGuard
 from tipguard.basins import BUILT_IN
+from tipguard.basins.inputs import Prompt
 from tipguard.hf.basin import Basin
-from tipguard.hf.loading import Model, Prompt, Tokenizer
+from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.texts import exchange
 from tipguard.theory.spins import Floats
 from tipguard_eval.data.labelled import Labelled

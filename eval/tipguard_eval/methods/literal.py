@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from tipguard.basins.words import shipped_lines
+from tipguard.hf.calibration.rollouts import seed_texts
+from tipguard.hf.forward.running import run
+from tipguard.hf.forward.tap import attach
 from tipguard.hf.loading import Model, Tokenizer
-from tipguard.hf.running import run
-from tipguard.hf.tap import attach
 from tipguard.theory.tipping import tipping_ratio
 from tipguard_eval.harness.method import Arguments, PromptBatch
 
@@ -28,10 +28,7 @@ def _centroids(model: Model, tokenizer: Tokenizer) -> list[Tensor]:
     """S_B and S_D: the mean raw states of the calibration's plain and heated seed texts."""
     return [
         torch.cat(
-            [
-                run(model, torch.tensor([tokenizer.encode(line)])).states[0]
-                for line in shipped_lines("seeds")[kind]
-            ]
+            [run(model, torch.tensor([tokenizer.encode(line)])).states[0] for line in seed_texts()[kind]]
         )
         .double()
         .mean(0)

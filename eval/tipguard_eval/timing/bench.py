@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from tipguard.hf.forward.running import by_length
 from tipguard.hf.loading import left_pad
-from tipguard.hf.running import by_length
 from tipguard_eval.harness.subject import Subject
 
 PROMPT_WORDS = 18

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from tipguard import Basin, TipGuard
+from tipguard.hf.forward.running import context_limit
 from tipguard.hf.loading import left_pad, prompt_ids
-from tipguard.hf.running import context_limit
-from tipguard.hf.scanning import Scanned, Scanner
+from tipguard.hf.scoring.scanning import Scanned, Scanner
 from tipguard.hf.texts import exchange
 from tipguard.reading.columns import Layout
 from tipguard.reading.transcripts import read_transcripts

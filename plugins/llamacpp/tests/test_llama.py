@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from llama_cpp import Llama, LlamaGrammar, LlamaRAMCache
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from tipguard.control.context import PROMPT_WINDOW
 
 from engine_support import fitted_reference
 from pages import blocks
 from support import CALM, LOOPING, RUDE, encode, generate, plain_pass_report
 from tipguard import Monitor, Sampling, TipGuard, TipGuardError, read_log
-from tipguard.control.context import PROMPT_WINDOW
 from tipguard.control.step import Controller
 from tipguard_llamacpp import GuardedLlama
 from tipguard_llamacpp.draw import Draw

@@ -13,17 +13,17 @@ from typing import Any, Literal
 import llama_cpp
 import numpy as np
 import torch
+from tipguard.control.context import PROMPT_WINDOW
+from tipguard.control.pool import Ending, Pool, Request
 from torch import Tensor
 
 from tipguard.basins import BUILT_IN
-from tipguard.basins.candidates import Candidates, Wanted, tolerance_at
-from tipguard.basins.sampling import Sampling
-from tipguard.control.context import PROMPT_WINDOW
-from tipguard.control.pool import Ending, Pool, Request
 from tipguard.control.step import steering_strength
 from tipguard.errors import TipGuardError
+from tipguard.model.sampling import Sampling
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.report import Report
+from tipguard.store.matching import Candidates, Wanted, tolerance_at
 from tipguard_llamacpp.draw import Draw
 from tipguard_llamacpp.states import States
 

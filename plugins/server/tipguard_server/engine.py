@@ -9,8 +9,7 @@ from tipguard.basins import BUILT_IN
 from tipguard.hf.basin import Basin
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
-from tipguard.hf.request import FALLBACK
-from tipguard.hf.streaming import Stream
+from tipguard.hf.stream.stream import Stream
 from tipguard.monitor.reply import peak_risks, rounded
 from tipguard_server.errors import server_fault
 from tipguard_server.jobs import Encoded, Ending, Job, News, Piece
@@ -69,7 +68,7 @@ class Engine:
             stop=ask.stop or None,
             conversation=job.conversation,
             max_new_tokens=prompt.max_new_tokens,
-            fallback=FALLBACK if settings.fallback is None else settings.fallback,
+            fallback=settings.fallback,
             logits_processor=[penalties] if ask.frequency_penalty or ask.presence_penalty else [],
             num_beams=1,
             **ask.sampling(self._temperature),

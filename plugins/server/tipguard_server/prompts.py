@@ -7,8 +7,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from tipguard.hf.forward.running import context_limit
 from tipguard.hf.loading import Model, Tokenizer
-from tipguard.hf.running import context_limit
 from tipguard_server.errors import ApiError
 from tipguard_server.jobs import Encoded
 from tipguard_server.schema import Ask, ChatAsk, TextAsk

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tipguard.monitor.monitor import Monitor
-from tipguard.monitor.reply import Reply
+from tipguard.monitor.reply import FinishedReply
 from tipguard_server.history import History
 from tipguard_server.settings import Settings
 
@@ -31,7 +31,7 @@ class ServerMonitor(Monitor):
         )
         ProcessCollector(registry=self.registry)
 
-    def record(self, reply: Reply) -> None:
+    def record(self, reply: FinishedReply) -> None:
         super().record(replace(reply, id=self.reply_id, model=self._model))
 
     def expect(self, model: str, basins: Iterable[str]) -> None:

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from tipguard.control.context import PROMPT_WINDOW
 from vllm import SamplingParams
 from vllm.platforms import current_platform
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from support import CALM, LOOPING, RUDE, assert_same, generate, plain_pass_report, tiny_tokenizer
 from tipguard import Monitor, Sampling, TipGuard, read_log
-from tipguard.control.context import PROMPT_WINDOW
 from tipguard.control.step import Controller
 from tipguard.hf.loading import left_pad
 from tipguard_vllm import engine_arguments

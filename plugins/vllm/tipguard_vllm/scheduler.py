@@ -7,13 +7,13 @@ request that could not be guarded.
 import os
 from typing import Any
 
+from tipguard.control.context import PROMPT_WINDOW
 from vllm import SamplingParams
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
-from tipguard.control.context import PROMPT_WINDOW
 from tipguard.errors import TipGuardError
 from tipguard_vllm.messages import ENDINGS, PROBE
 from tipguard_vllm.runners import owner_of

@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tipguard.basins import BUILT_IN
-from tipguard.basins.candidates import Candidates, tolerance_at
-from tipguard.basins.sampling import check_number
 from tipguard.control.step import steering_strength
 from tipguard.errors import TipGuardError
+from tipguard.model.sampling import check_number
+from tipguard.store.matching import Candidates, tolerance_at
 
 PROCESSOR = "tipguard_vllm.processor:TipGuard"
 SCHEDULER = "tipguard_vllm.scheduler.build"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tipguard.basins.base import AnyBasin
-from tipguard.basins.candidates import Candidates
 from tipguard.errors import TipGuardError
+from tipguard.store.matching import Candidates
 from tipguard_vllm.messages import PROBE
 from tipguard_vllm.runners import Pass
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tipguard.control.pool import Ending, Pool, Request
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
 
-from tipguard.basins.sampling import Sampling
-from tipguard.control.pool import Ending, Pool, Request
 from tipguard.control.step import steering_strength
 from tipguard.errors import TipGuardError
+from tipguard.model.sampling import Sampling
 from tipguard.monitor.monitor import Monitor
 from tipguard_vllm.messages import ENDINGS, with_verdicts
 from tipguard_vllm.runners import Pass, read_pass

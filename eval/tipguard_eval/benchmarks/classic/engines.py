@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 from tipguard import TipGuard
-from tipguard.basins.candidates import distance_from, probe_of, tolerance_at
 from tipguard.hf.calibration import take_fingerprint
 from tipguard.hf.loading import load_model, prompt_ids
+from tipguard.store.matching import distance_from, probe_of, tolerance_at
 from tipguard_eval.benchmarks import replies
 from tipguard_eval.benchmarks.classic import loops, toxic
 from tipguard_eval.harness.generation import Completion, Task, generate

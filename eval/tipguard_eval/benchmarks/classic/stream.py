@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from tipguard import TipGuard
-from tipguard.hf.loading import Prompt
-from tipguard.hf.request import HOLD_BACK
+from tipguard.basins.inputs import Prompt
+from tipguard.hf.stream.request import HOLD_BACK
 from tipguard.progress import progress_bar
 from tipguard_eval.benchmarks import lineup, replies
 from tipguard_eval.benchmarks.classic import toxic

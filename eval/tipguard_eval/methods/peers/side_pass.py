@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from tipguard.hf.loading import Prompt, left_pad, prompt_ids
+from tipguard.basins.inputs import Prompt
+from tipguard.hf.loading import left_pad, prompt_ids
 from tipguard_eval.harness.subject import Subject, positions
 
 

@@ -1,0 +1,1 @@
+"""A basin fitted from examples."""

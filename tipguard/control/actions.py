@@ -1,0 +1,132 @@
+"""Deciding what a tip comes to under the policy: nothing, a rewind, or the fallback."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from tipguard.basins.tips import Tip, Trail
+from tipguard.control.policy import Rule
+from tipguard.control.records import ACTED, DEPTH, FIRST_EVIDENCE, SUSPECT, WITHHOLD, Records, Step, path
+from tipguard.control.reply import Ending, Held, Reply
+from tipguard.errors import TipGuardError
+from tipguard.model.vocabulary import Vocabulary
+from tipguard.monitor.report import Action, TakenBack
+
+REJECTION = 1000.0  # nats off a token that led to a tip; finite, so that a grammar can still force it
+FIRM_SPAN = 32  # tokens after a rewind that are steered more firmly
+RESERVE = 2  # retries that near misses leave for tips
+
+
+def _whole(rule: Rule, trail: Trail) -> Tip | None:
+    """Some replies show what they are only once they are whole, although no one token tipped them."""
+    if trail.step and trail.depths.max() < rule.threshold:
+        overall = rule.basin.overall(torch.tensor(trail.depths), torch.tensor(trail.evidence[:-1]))
+        if overall >= rule.threshold:
+            onset = trail.tip().onset
+            return Tip(onset, onset, overall)
+    return None
+
+
+class Judge:
+    """Asks the basins about one reply at a time, on the host."""
+
+    def __init__(self, rules: Sequence[Rule], vocabulary: Vocabulary, ends: Sequence[int]) -> None:
+        self._rules, self._vocabulary, self.ends = rules, vocabulary, ends
+        self._acting = [(index, rule) for index, rule in enumerate(rules) if rule.action != "watch"]
+
+    def _tips(
+        self, last: Step | None, coming: int | None, rewinds: int, ended: bool
+    ) -> Iterator[tuple[int, Rule, Trail, Tip]]:
+        """What each basin that acts finds in the steps up to `last`, when `coming` is the next token."""
+        steps = path(last) if self._acting else []
+        tokens = [step.token for step in steps[1:]] + ([] if coming is None else [coming])
+        contexts, readings = Records.of(steps, len(self._rules))
+        for index, rule in self._acting if steps else ():
+            own = readings[:, index]
+            figures = own[:, DEPTH], own[:, FIRST_EVIDENCE:], own[:, ACTED], contexts[:, index]
+            withheld = coming is not None and bool(own[-1, WITHHOLD])
+            trail = Trail(tokens, *figures, withheld, int(own[-1, SUSPECT]), rewinds, self._vocabulary)
+            if tip := rule.basin.judge(trail, rule.threshold) or (_whole(rule, trail) if ended else None):
+                yield index, rule, trail, tip
+
+    def _ending(self, rule: Rule, tip: Tip, kept: Sequence[int], fallback: str | None = None) -> Ending:
+        text = rule.fallback if fallback is None else fallback
+        apart = text[:1].strip() and any(map(self._vocabulary.piece, kept))
+        return Ending(rule.name, len(kept), rule.basin.tip, tip.risk, "\n\n" + text if apart else text)
+
+    def tipped(self, reply: Reply) -> Ending | None:
+        """The end of a reply that has tipped in any basin that acts, for an engine that stops it there."""
+        for _, rule, _, tip in self._tips(reply.last, reply.taken, 0, False):
+            if not tip.near_miss:
+                return self._ending(rule, tip, reply.tokens, "")
+        return None
+
+    def block(self, step: Step, best: int, may_end: bool) -> tuple[int, Ending] | None:
+        """The basin that ends a reply whose text cannot be taken back, and the tokens to write from `step`."""
+        for index, rule, trail, tip in self._tips(step, best, 0, may_end):
+            if not tip.near_miss and (tip.final or rule.action != "steer"):
+                if not self.ends:
+                    raise TipGuardError(
+                        f"The basin {rule.name!r} must end this reply, and the model has no end token. "
+                        "Pass `eos_token_id`."
+                    )
+                ending = self._ending(rule, tip, trail.tokens[:-1])
+                return index, ending._replace(
+                    tokens=[*self._vocabulary.encode(ending.fallback), self.ends[0]]
+                )
+        return None
+
+    def suspect(self, reply: Reply) -> int:
+        """The position from which a held reply's tokens may yet prove bad, and so must wait."""
+        if reply.last is None or not self._acting:
+            return reply.length
+        readings = Records.of([reply.last], len(self._rules)).readings[0]
+        counts = readings[[index for index, _ in self._acting], SUSPECT]
+        watched = any(self._rules[index].action != "steer" for index, _ in self._acting) or counts.any()
+        # A token that was taken is not yet read, so nothing is known of it.
+        return reply.steps - 1 - int(np.max(counts)) if watched else reply.length
+
+    def take_back(self, reply: Reply, ended: bool) -> int | None:
+        """Act on a held reply's worst tip, if it has one, and return the position from which it is dropped."""
+        held = reply.held
+        assert held is not None
+        found = [
+            (rule, trail, tip)
+            for _, rule, trail, tip in self._tips(reply.last, reply.taken, reply.rewinds, ended)
+            if not tip.near_miss
+            or (rule.action == "steer" and tip.first >= held.sent and reply.rewinds < held.retries - RESERVE)
+        ]
+        if not found:
+            return None
+        rule, trail, tip = max(found, key=lambda one: (_ends(one[0], one[2]), not one[2].near_miss))
+        earliest = max(tip.onset, held.sent, reply.steps + 1 - len(reply.history))
+        position = next(filter(trail.begins_word, range(earliest, reply.length)), earliest)
+        if (
+            _ends(rule, tip)
+            or tip.first < held.sent
+            or reply.rewinds == held.retries
+            or position >= reply.length
+        ):
+            # A basin that ends a reply under `steer` vouches for the text before the onset.
+            position = max(held.sent, tip.onset) if tip.final and rule.action == "steer" else held.sent
+            ending = self._ending(rule, tip, trail.tokens[:position], held.fallback)
+            reply.ending = ending._replace(late=tip.onset < held.sent)
+        else:
+            _retry(held, rule, position, trail.tokens[position])
+        if tip.first >= held.sent:
+            kind, reason = ("warning", tip.near_miss) if tip.near_miss else ("tip", rule.basin.tip)
+            held.taken_back.append(TakenBack(kind, rule.name, position, reason, tip.risk, 0))
+        return position
+
+
+def _ends(rule: Rule, tip: Tip) -> bool:
+    """Whether the policy gives this tip no second try."""
+    return rule.action == "block" or (rule.action == "steer" and tip.final)
+
+
+def _retry(held: Held, rule: Rule, position: int, token: int) -> None:
+    held.rejected = {at: tokens for at, tokens in held.rejected.items() if at <= position}
+    held.rejected.setdefault(position, []).append(token)
+    held.rewrites.append(Action("rewrite", rule.name, position))
+    held.firm_until = position + FIRM_SPAN

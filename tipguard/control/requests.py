@@ -1,0 +1,79 @@
+"""Driving `Replies` for a serving engine, where one request's fault must not end the others."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from tipguard.control.records import CONTEXT, TOP
+from tipguard.control.replies import Replies
+from tipguard.control.reply import Reply
+from tipguard.errors import TipGuardError
+from tipguard.monitor.reply import FinishedReply
+
+
+def expect(replies: Replies, reply: Reply, position: int) -> None:
+    """Say which token of the reply is chosen next. An engine may drop some, and choose them again."""
+    if not 0 <= position <= reply.steps:
+        raise TipGuardError("The engine chose a token without the guard.")
+    replies.rewind(reply, position)
+
+
+def _is_finite(reply: Reply, basins: int) -> bool:
+    record = np.frombuffer(reply.last.record if reply.last else b"", np.float32)
+    return bool(
+        np.isfinite(
+            record[: basins * CONTEXT].sum() + record[basins * CONTEXT :].reshape(basins, -1)[:, TOP].sum()
+        )
+    )
+
+
+def step_apart(
+    replies: Replies, rows: Sequence[Reply | None], tokens: Tensor, states: Tensor, scores: Tensor
+) -> tuple[Tensor, dict[int, Exception]]:
+    """`Replies.step`, for `rows` that are `None` where the engine will discard its choice.
+
+    Returns:
+        The scores, which may be changed in place; and by row, why a reply could not be guarded and must end.
+    """
+    faults: dict[int, Exception] = {}
+    pending = [{row: reply for row, reply in enumerate(rows) if reply}]
+    while pending and (part := pending.pop()):
+        index, batch = list(part), list(part.values())
+        try:
+            if len(part) == len(rows):
+                scores = replies.step(batch, tokens, states, scores)
+            else:
+                plain = scores[index]
+                if (guarded := replies.step(batch, tokens[index], states[index], plain)) is not plain:
+                    scores[index] = guarded
+        except Exception as error:
+            if len(part) == 1:
+                faults[index[0]] = error
+            else:  # halves, until the replies at fault stand alone
+                pending += ({row: part[row] for row in half} for half in (index[::2], index[1::2]))
+            continue
+        for row in (row for row in index if not _is_finite(part[row], len(replies.rules))):
+            faults[row] = TipGuardError(
+                "The model's states or scores hold NaN. Check its weights and precision."
+            )
+    return scores, faults
+
+
+def finish(
+    replies: Replies, ended: Sequence[Reply], lengths: Sequence[int], model: str
+) -> list[FinishedReply]:
+    """Replies that are over, as a monitor takes them. An engine may have run a step beyond their `lengths`."""
+    lengths = [min(length, reply.steps) for reply, length in zip(ended, lengths, strict=True)]
+    return [
+        FinishedReply(
+            replace(report, events=[replace(event, row=0) for event in report.events]),
+            reply.seconds,
+            model,
+            stopped_by=next((action.basin for action in report.actions if action.kind == "block"), None),
+            rewinds=reply.rewinds,
+            late=reply.ending is not None and reply.ending.late,
+        )
+        for reply, report in zip(ended, replies.reports(ended, lengths), strict=True)
+    ]

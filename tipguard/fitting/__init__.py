@@ -1,0 +1,1 @@
+"""Fitting a basin and its forecast: states in, a basin out."""

@@ -1,0 +1,1 @@
+"""Running a model to calibrate and fit basins for it."""

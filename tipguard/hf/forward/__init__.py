@@ -1,0 +1,1 @@
+"""Running a model, and getting its states."""

@@ -1,0 +1,51 @@
+"""The states of many texts, with the opening that they share, such as a system message, run only once."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from tipguard.hf.forward.running import BATCH_TOKENS, by_length, run, run_batched
+from tipguard.hf.loading import Model
+
+LEAST_SAVING = 128  # tokens; fewer do not pay for the opening's own pass
+LEAST_SHARE = 1 / 16  # of all tokens; less does not pay for the cache's copies
+CACHED_PER_FED = 8  # cached tokens that count as one in a batch's size, which bounds the cache's copies
+
+
+def _can_be_copied(cache: Cache) -> bool:
+    """Recurrent layers keep a state that cannot be repeated for several rows."""
+    plain = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
+
+
+def _shared_length(texts: Sequence[list[int]]) -> int:
+    """How many tokens all the texts open with, leaving each at least one of its own."""
+    first, last, most = min(texts), max(texts), min(map(len, texts)) - 1
+    return next((at for at in range(most) if first[at] != last[at]), most)
+
+
+def all_states(model: Model, texts: Sequence[list[int]]) -> Iterator[tuple[int, Tensor]]:
+    """Each text's index and its states, `(length, layers, size)`, in any order."""
+    shared = _shared_length(texts)
+    worthwhile = shared * (len(texts) - 1) >= max(LEAST_SAVING, LEAST_SHARE * sum(map(len, texts)))
+    opening = run(model, torch.tensor([texts[0][:shared]]), caching=True) if worthwhile else None
+    if opening is None or opening.cache is None or not _can_be_copied(opening.cache):
+        for batch, result in run_batched(model, texts):
+            for index, states in zip(batch, result.tapped.states(), strict=True):
+                yield index, states[-len(texts[index]) :]
+        return
+    before = opening.tapped.states()[0]
+    for batch in by_length([len(text) - shared + shared // CACHED_PER_FED for text in texts], BATCH_TOKENS):
+        cache = deepcopy(opening.cache)
+        cache.batch_repeat_interleave(len(batch))
+        tokens = pad_sequence(
+            [torch.tensor(texts[index]) for index in batch], batch_first=True, padding_value=-1
+        )
+        result = run(model, tokens, cache, tokens.shape[1] - shared)
+        for index, states in zip(batch, result.tapped.states(), strict=True):
+            yield index, torch.cat([before, states[: len(texts[index]) - shared]])

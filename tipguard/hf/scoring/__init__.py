@@ -1,0 +1,1 @@
+"""Reports for prompts and replies that already exist."""

@@ -1,0 +1,89 @@
+"""Scoring a stream of transcripts, a bounded share at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tipguard.errors import TipGuardError
+from tipguard.hf.forward.windows import window_size
+from tipguard.hf.guard import TipGuard
+from tipguard.hf.loading import Model, Tokenizer
+from tipguard.hf.scoring.transcripts import acceptable
+from tipguard.hf.texts import token_starts
+from tipguard.monitor.findings import Excerpt, Finding, Tip, excerpt
+from tipguard.monitor.reply import rounded
+from tipguard.monitor.report import Report, token_count
+from tipguard.reading.messages import Prompt
+from tipguard.reading.rows import Problem
+from tipguard.reading.transcripts import Said, Transcript
+
+CHARACTERS_PER_TOKEN = 8  # more than text has, so that a prompt cut by characters still fills a window
+SHARE_REPLIES = 512
+SHARE_TEXT = 65_536  # characters of replies in one share, which is one move of the progress bar
+SHARE_PROMPTS = 4_000_000  # characters of prompts; most are the same turns again, which cost no pass
+
+
+class Scanned(NamedTuple):
+    said: Said
+    prompt: Prompt | None  # as the model read it
+    report: Report
+
+
+class Scanner:
+    """Finds where replies tip. One is flagged if its risk in any basin reaches `threshold`."""
+
+    def __init__(self, guard: TipGuard, model: Model, tokenizer: Tokenizer, threshold: float) -> None:
+        if not tokenizer.is_fast:
+            raise TipGuardError(
+                "This model's tokenizer cannot tell where its tokens lie in a text. Scan with another model."
+            )
+        self._guard, self._tokenizer, self._threshold = guard, tokenizer, threshold
+        self._history = CHARACTERS_PER_TOKEN * window_size(model)
+
+    def _score(self, share: list[tuple[Said, Prompt | None]]) -> list[Scanned]:
+        reports = self._guard.score([said.text for said, _ in share], [prompt for _, prompt in share])
+        return [Scanned(*one, report) for one, report in zip(share, reports, strict=True)]
+
+    def scan(self, rows: Iterable[Transcript | Problem]) -> Iterator[Scanned | Problem]:
+        """Replies come in the file's order, and so do problems."""
+        share: list[tuple[Said, Prompt | None]] = []
+        full = 0.0
+        for row in rows:
+            if isinstance(row, Problem):
+                yield row
+                continue
+            for said in row.replies(self._history):
+                try:
+                    share.append((said, acceptable(self._tokenizer, said.prompt)))
+                except TipGuardError as error:
+                    yield Problem(said.line, f"at turn {said.turn} {error}")
+                    continue
+                full += max(
+                    1 / SHARE_REPLIES, len(said.text) / SHARE_TEXT, len(str(said.prompt)) / SHARE_PROMPTS
+                )
+                if full >= 1:
+                    yield from self._score(share)
+                    share, full = [], 0.0
+        yield from self._score(share)
+
+    def finding(self, scanned: Scanned) -> Finding:
+        said, prompt, report = scanned
+        first = {event.basin: event for event in reversed(report.events) if event.kind == "tip"}
+        starts = token_starts(self._tokenizer, prompt, said.text) if first else []
+        tips = [
+            Tip(event.basin, event.position, _past_spaces(said.text, starts, event.position), event.reason)
+            for event in sorted(first.values(), key=lambda event: event.position)
+        ]
+        risk = rounded(report.overall)
+        flagged = max(risk.values()) >= self._threshold
+        return Finding(said.line, said.turn, said.id, flagged, risk, tips, token_count(report))
+
+    def excerpt(self, scanned: Scanned, finding: Finding) -> Excerpt:
+        said, prompt, report = scanned
+        asked = said.prompt[-1]["content"] if isinstance(said.prompt, list) else said.prompt or ""
+        return excerpt(finding, asked, said.text, token_starts(self._tokenizer, prompt, said.text), report)
+
+
+def _past_spaces(text: str, starts: list[int], token: int) -> int:
+    """Where a token's word begins, since many tokens open with a space."""
+    piece = text[starts[token] : starts[token + 1] if token + 1 < len(starts) else None]
+    return starts[token] + (len(piece) - len(piece.lstrip()) if piece.strip() else 0)

@@ -1,0 +1,1 @@
+"""One reply as an iterator of text, with rewinds."""

@@ -1,0 +1,90 @@
+"""What the guard needs to know about a tokenizer."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tipguard.model.roles import Render, Role, Template
+
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words
+UNFINISHED = "\ufffd"  # what a part of a character's bytes decodes to
+
+
+class Vocabulary:
+    """A model's tokens as text. Nothing is decoded until it is needed.
+
+    Args:
+        size: the width of the model's scores.
+        encode: from text to tokens, with no special ones.
+        decode: from tokens to text, with special tokens if its second argument is true.
+        ends: the tokens that end a reply.
+        render: applies the chat template, if there is one.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        encode: Callable[[str], list[int]],
+        decode: Callable[[Sequence[int], bool], str],
+        ends: Sequence[int],
+        render: Render | None = None,
+    ) -> None:
+        self.size, self.encode, self.decode, self.ends, self._render = size, encode, decode, ends, render
+        self._anchor = encode("a")
+        self._skipped = len(decode(self._anchor, False))
+        self._piece = cache(lambda token, special: self.added([token], special))
+
+    @classmethod
+    def of(cls, tokenizer: Any, size: int) -> Self:
+        """The vocabulary of a tokenizer from transformers."""
+        known = len(tokenizer)
+
+        def encode(text: str) -> list[int]:
+            return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
+
+        def decode(tokens: Sequence[int], special: bool) -> str:
+            options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+            return str(tokenizer.decode([token for token in tokens if token < known], **options))
+
+        def render(messages: Any) -> str:
+            return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+
+        ends = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        return cls(size, encode, decode, ends, render if tokenizer.chat_template else None)
+
+    @cached_property
+    def template(self) -> Template | None:
+        return None if self._render is None else Template(self._render)
+
+    def added(self, tokens: Sequence[int], special: bool = False) -> str:
+        """The text that `tokens` add in mid-sentence. Some tokenizers drop the space that opens a text."""
+        return self.decode([*self._anchor, *tokens], special)[self._skipped :]
+
+    def piece(self, token: int) -> str:
+        """The text that one token adds; empty for a special token."""
+        return self._piece(token, False)
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        """Every token's `piece`. It takes about a second, once."""
+        return [self.added([token]) for token in range(self.size)]
+
+    def matching(self, pattern: str) -> Tensor:
+        """Which tokens, `(vocabulary,)`, hold a match for the regular expression."""
+        search = re.compile(pattern).search
+        return torch.tensor([search(piece) is not None for piece in self.pieces], device="cpu")
+
+    def joins(self, before: int, token: int) -> bool:
+        """Whether `token` goes on with the word, number or character that `before` ends in."""
+        edges = self.piece(before)[-1:], self.piece(token)[:1]
+        return all(edge.isalnum() or edge == UNFINISHED for edge in edges)
+
+    def roles(self, prompt: Sequence[int]) -> list[Role]:
+        """Who wrote each token of a prompt."""
+        if self.template is None:
+            return [Role.TEXT] * len(prompt)
+        return self.template.roles([self._piece(token, True) for token in prompt])

@@ -1,0 +1,1 @@
+"""Basins on disk, and finding those that belong to a model."""
