@@ -7,6 +7,7 @@ from difflib import get_close_matches
 # The extra that installs each optional module.
 EXTRAS = {
     **dict.fromkeys(("better_profanity", "matplotlib", "pooch", "profanity_check", "sklearn"), "eval"),
+    "spellchecker": "eval",
     **dict.fromkeys(("fastapi", "starlette", "uvicorn"), "server"),
     "llama_cpp": "llamacpp",
     "openpyxl": "tables",
