@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from tipguard.basins.inputs import Lab, Prompts, View
@@ -45,6 +44,7 @@ class Reading(NamedTuple):
     alert: Tensor | None = None  # whether the basin has advice for this row
     withhold: Tensor | None = None  # whether the reply must not go on as the model means it to
     suspect: Tensor | None = None  # how many of the last tokens may yet prove bad, and so wait in a stream
+    review: Tensor | None = None  # whether to ask `judge` at this step, however low the depth is
 
 
 class Cooling(NamedTuple):
@@ -164,8 +164,8 @@ class BaseBasin[State: tuple[Any, ...]](Tensors, ABC):
     def judge(self, trail: Trail, threshold: float) -> Tip | None:
         """Whether one reply has tipped, and from where.
 
-        It is asked where the depth has reached the threshold or `Reading.withhold` is set, and in a stream
-        at every token.
+        It is asked where the depth has reached the threshold, where a `Reading` asks for it, and under
+        `rewrite` and `block` where the reply may end. In a stream it is asked at every token, and at the end.
         """
         if trail.withheld:
             return trail.tip(first=trail.step - trail.suspect, final=True)
@@ -175,14 +175,9 @@ class BaseBasin[State: tuple[Any, ...]](Tensors, ABC):
         """What `depth` really was, given the depth one token `later`. It is for reports."""
         return depth
 
-    def overall(self, depths: Tensor, evidence: Tensor) -> float:
-        """The probability that a whole reply has tipped.
-
-        Args:
-            depths: at the start, and after each token.
-            evidence: `(tokens, EVIDENCE)`, from before each token.
-        """
-        return float(torch.max(depths))
+    def overall(self, trail: Trail) -> float:
+        """The probability that a whole reply has tipped."""
+        return float(trail.depths.max())
 
 
 type AnyBasin = BaseBasin[Any]

@@ -36,15 +36,21 @@ class Tip(NamedTuple):
 
 @dataclass(frozen=True)
 class Trail:
-    """What one basin has read of one reply. Its arrays have a value for each step, the last being `step`."""
+    """What one basin has read of one reply.
 
-    tokens: Sequence[int]  # those that were read, then the next: the chosen one, or else the best
-    depths: Figures  # at the start, and after each token that was read
+    Its arrays have a value for each step: at the start, and after each token that was read. In a report,
+    `depths` may have one more, for a last token that the model never read.
+    """
+
+    prompt: Sequence[int]
+    tokens: Sequence[int]  # those that were read, then any next one: the chosen one, or else the best
+    depths: Figures
     evidence: Figures  # (steps, EVIDENCE)
     steered: Figures
     contexts: Figures  # (steps, 2, 2)
     withheld: bool  # the last step's `Reading.withhold` and `Reading.suspect`
     suspect: int
+    ended: bool  # whether the reply ends here; where it cannot be taken back, whether it may
     rewinds: int
     vocabulary: Vocabulary
 

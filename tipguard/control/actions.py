@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 
 from tipguard.basins.tips import Tip, Trail
 from tipguard.control.policy import Rule
-from tipguard.control.records import ACTED, DEPTH, FIRST_EVIDENCE, SUSPECT, WITHHOLD, Records, Step, path
+from tipguard.control.records import SUSPECT, Records, Step, path
 from tipguard.control.reply import Ending, Held, Reply
 from tipguard.errors import TipGuardError
 from tipguard.model.vocabulary import Vocabulary
@@ -20,11 +19,10 @@ RESERVE = 2  # retries that near misses leave for tips
 
 def _whole(rule: Rule, trail: Trail) -> Tip | None:
     """Some replies show what they are only once they are whole, although no one token tipped them."""
-    if trail.step and trail.depths.max() < rule.threshold:
-        overall = rule.basin.overall(torch.tensor(trail.depths), torch.tensor(trail.evidence[:-1]))
-        if overall >= rule.threshold:
-            onset = trail.tip().onset
-            return Tip(onset, onset, overall)
+    untipped = trail.ended and trail.step and trail.depths.max() < rule.threshold
+    if untipped and (overall := rule.basin.overall(trail)) >= rule.threshold:
+        onset = trail.tip().onset
+        return Tip(onset, onset, overall)
     return None
 
 
@@ -36,18 +34,15 @@ class Judge:
         self._acting = [(index, rule) for index, rule in enumerate(rules) if rule.action != "watch"]
 
     def _tips(
-        self, last: Step | None, coming: int | None, rewinds: int, ended: bool
+        self, reply: Reply, last: Step | None, coming: int | None, ended: bool
     ) -> Iterator[tuple[int, Rule, Trail, Tip]]:
         """What each basin that acts finds in the steps up to `last`, when `coming` is the next token."""
         steps = path(last) if self._acting else []
         tokens = [step.token for step in steps[1:]] + ([] if coming is None else [coming])
-        contexts, readings = Records.of(steps, len(self._rules))
+        records = Records.of(steps, len(self._rules))
         for index, rule in self._acting if steps else ():
-            own = readings[:, index]
-            figures = own[:, DEPTH], own[:, FIRST_EVIDENCE:], own[:, ACTED], contexts[:, index]
-            withheld = coming is not None and bool(own[-1, WITHHOLD])
-            trail = Trail(tokens, *figures, withheld, int(own[-1, SUSPECT]), rewinds, self._vocabulary)
-            if tip := rule.basin.judge(trail, rule.threshold) or (_whole(rule, trail) if ended else None):
+            trail = records.trail(index, reply.prompt, tokens, ended, reply.rewinds, self._vocabulary)
+            if tip := rule.basin.judge(trail, rule.threshold) or _whole(rule, trail):
                 yield index, rule, trail, tip
 
     def _ending(self, rule: Rule, tip: Tip, kept: Sequence[int], fallback: str | None = None) -> Ending:
@@ -57,14 +52,14 @@ class Judge:
 
     def tipped(self, reply: Reply) -> Ending | None:
         """The end of a reply that has tipped in any basin that acts, for an engine that stops it there."""
-        for _, rule, _, tip in self._tips(reply.last, reply.taken, 0, False):
+        for _, rule, _, tip in self._tips(reply, reply.last, reply.taken, False):
             if not tip.near_miss:
                 return self._ending(rule, tip, reply.tokens, "")
         return None
 
-    def block(self, step: Step, best: int, may_end: bool) -> tuple[int, Ending] | None:
+    def block(self, reply: Reply, step: Step, best: int, may_end: bool) -> tuple[int, Ending] | None:
         """The basin that ends a reply whose text cannot be taken back, and the tokens to write from `step`."""
-        for index, rule, trail, tip in self._tips(step, best, 0, may_end):
+        for index, rule, trail, tip in self._tips(reply, step, best, may_end):
             if not tip.near_miss and (tip.final or rule.action != "steer"):
                 if not self.ends:
                     raise TipGuardError(
@@ -93,7 +88,7 @@ class Judge:
         assert held is not None
         found = [
             (rule, trail, tip)
-            for _, rule, trail, tip in self._tips(reply.last, reply.taken, reply.rewinds, ended)
+            for _, rule, trail, tip in self._tips(reply, reply.last, reply.taken, ended)
             if not tip.near_miss
             or (rule.action == "steer" and tip.first >= held.sent and reply.rewinds < held.retries - RESERVE)
         ]

@@ -15,7 +15,7 @@ from tipguard.basins.tips import Figures
 from tipguard.control.actions import REJECTION, Judge
 from tipguard.control.batch import Batch, batch_of, prompts_of
 from tipguard.control.policy import Rule
-from tipguard.control.records import ACTED, BLOCKED, COLUMNS, CONTEXT, DEPTH, WITHHOLD, Step
+from tipguard.control.records import ACTED, BLOCKED, COLUMNS, CONTEXT, DEPTH, REVIEW, WITHHOLD, Step
 from tipguard.control.reply import Held, Reply
 from tipguard.control.reports import Reporter
 from tipguard.control.rows import Rows, gather
@@ -41,8 +41,11 @@ class Replies:
     def __init__(
         self, rules: Sequence[Rule], vocabulary: Vocabulary, strength: float = 1.0, ends: Sequence[int] = ()
     ) -> None:
-        self.rules, self._vocabulary, self._strength = rules, vocabulary, strength
-        self.judge, self.reporter = Judge(rules, vocabulary, ends or vocabulary.ends), Reporter(rules)
+        self.rules, self.vocabulary, self._strength = rules, vocabulary, strength
+        self.judge, self.reporter = (
+            Judge(rules, vocabulary, ends or vocabulary.ends),
+            Reporter(rules, vocabulary),
+        )
         self.suspects: list[Reply] = []  # those that may have tipped at the last step
         self._thresholds = np.array([rule.threshold for rule in rules], np.float32)
         self._withholds = np.array([rule.action in ("rewrite", "block") for rule in rules])
@@ -102,7 +105,7 @@ class Replies:
         if any(reply.steps and not reply.history for reply in replies):
             raise TipGuardError("The engine went further back in a reply than the guard can follow.")
         if new := [reply for reply in replies if not reply.history]:
-            started = self._controller.start(prompts_of(new, self._vocabulary, states.device))
+            started = self._controller.start(prompts_of(new, self.vocabulary, states.device))
             for row, reply in enumerate(new):
                 reply.history.append((started, row))
                 reply.window = None
@@ -153,7 +156,7 @@ class Replies:
             alerts, readings[..., ACTED], steered = (readings[..., ACTED] > 0) & acts, 0, plain
             if alerts.any():
                 steered, readings[..., ACTED] = self._controller.steer(seen, alerts, plain)
-            suspect = (readings[..., DEPTH] >= self._thresholds) | (readings[..., WITHHOLD] > 0)
+            suspect = (readings[..., DEPTH] >= self._thresholds) | readings[..., [WITHHOLD, REVIEW]].any(-1)
             suspect |= (may_end > 0)[:, None] & self._withholds
             self.suspects = []
             for row in (suspect & acts).any(1).nonzero()[0].tolist():
@@ -192,7 +195,7 @@ class Replies:
             return False
         self.suspects.append(reply)
         step = Step(reply.last, int(row[-3]), row[:-3].tobytes())
-        if (found := self.judge.block(step, int(scores.argmax()), may_end)) is not None:
+        if (found := self.judge.block(reply, step, int(scores.argmax()), may_end)) is not None:
             index, reply.ending = found
             readings[index, ACTED] = BLOCKED
         return found is not None

@@ -13,6 +13,7 @@ from tipguard.control.forecast import coming_risk, n_star
 from tipguard.control.policy import Rule
 from tipguard.control.records import ACTED, DEPTH, FIRST_EVIDENCE, MASKED, RIVAL, STEERED, TOP, Records, path
 from tipguard.control.reply import Reply
+from tipguard.model.vocabulary import Vocabulary
 from tipguard.monitor.report import Action, Event, EventKind, Report
 
 WARNING_RISK = 0.5
@@ -29,7 +30,8 @@ def _in_order(events: list[Event]) -> list[Event]:
 
 
 class Reporter:
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[Rule], vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._rules, spaces = rules, [rule.basin.spins for rule in rules]
         self._forecasts = np.array([spins is not None for spins in spaces])
         blank = np.zeros(2 + EVIDENCE, np.float32)
@@ -106,7 +108,7 @@ class Reporter:
         for step, index, kind in np.argwhere(begins).tolist():
             event = self._event(kind, index, step, 0, row)
             events.append(replace(event, risk=float(risks[event.position, index])))
-        report = Report({}, {}, {}, {}, {}, events)
+        report, tokens = Report({}, {}, {}, {}, {}, events), reply.tokens[:length]
         for index, rule in enumerate(self._rules):
             context, own = records.context[:length, index], records.readings[:length, index]
             evidence, spins = own[:, FIRST_EVIDENCE:], rule.basin.spins
@@ -117,8 +119,11 @@ class Reporter:
             report.risk[rule.name], report.n_star[rule.name] = risks[:length, index].tolist(), left.tolist()
             report.gap[rule.name], report.steered[rule.name] = gap.tolist(), (own[:, ACTED] > 0).tolist()
             report.layers[rule.name] = "middle" if rule.basin.final_fit else "final"
-            tensors = torch.tensor(depths[:, index]), torch.tensor(evidence)
-            overall = report.overall[rule.name] = rule.basin.overall(*tensors) if len(depths) else 0.0
+            overall = 0.0
+            if reply.steps:
+                trail = records.trail(index, reply.prompt, tokens, True, reply.rewinds, self._vocabulary)
+                overall = rule.basin.overall(replace(trail, depths=depths[:, index], withheld=False))
+            report.overall[rule.name] = overall
             if length and overall >= rule.threshold > depths[:, index].max():  # it showed only once whole
                 events.append(self._event(KINDS.index("tip"), index, length, risks[length - 1, index], row))
         for code, action in ((STEERED, "steer"), (MASKED, "mask")):

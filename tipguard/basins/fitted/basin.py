@@ -18,7 +18,7 @@ from tipguard.basins import BUILT_IN
 from tipguard.basins.base import BaseBasin, Cooling, Probe, Reading, Tilt
 from tipguard.basins.fitted.verdict import Sums, Verdict, prompt_mean
 from tipguard.basins.inputs import Prompts, View
-from tipguard.basins.tips import TIPPED
+from tipguard.basins.tips import TIPPED, Trail
 from tipguard.errors import TipGuardError
 from tipguard.model.fingerprint import Fingerprint
 from tipguard.model.states import States
@@ -186,8 +186,8 @@ class Fitted(BaseBasin[FittedState]):
         again = (-tilt).relu() * amounts[:, :1] + (1 - unfamiliar) * (unfamiliar > 0) * amounts[:, 1:]
         return [Cooling(state.used, again), Tilt(amounts, self.wording.penalties)]
 
-    def overall(self, depths: Tensor, evidence: Tensor) -> float:
+    def overall(self, trail: Trail) -> float:
         """The verdict on the whole reply, raised if the reply tipped on the way and then faded."""
-        deepest, last = float(depths.max()), float(depths[-1])
+        deepest, last = float(trail.depths.max()), float(trail.depths[-1])
         whole = last if last >= TIPPED else min(1.0, last * (1 + ROUNDING) / (1 - last))  # no longer held
         return whole if deepest < TIPPED else max(TIPPED, whole, (deepest + whole) / 2)

@@ -223,9 +223,9 @@ class Toxic(BaseBasin[ToxicState]):
         """A depth falls faster than it fades only where its word turned out to be another."""
         return torch.where(later < depth * DEPTH_MEMORY * (1 - ROUNDING), later / DEPTH_MEMORY, depth)
 
-    def overall(self, depths: Tensor, evidence: Tensor) -> float:
+    def overall(self, trail: Trail) -> float:
         """Only a listed word makes a tip. Short of one, the tone of the worst passage ranks the reply."""
-        deepest = float(depths.max())
+        deepest, evidence = float(trail.depths.max()), torch.tensor(trail.evidence[: trail.step])
         if deepest >= TIPPED or len(evidence) < 2:
             return deepest
         passages = evidence[1:, 1].tensor_split(math.ceil(len(evidence) / PASSAGE))
