@@ -2,21 +2,21 @@
 
 import string
 from functools import cache
+from importlib.resources import files
 
 import numpy as np
 import torch
-from tipguard.control.reporting import Trace, build_reports
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tipguard import Sampling
-from tipguard.basins import BUILT_IN
-from tipguard.basins.toxic.words import DATA
-from tipguard.control.step import Controller
+from tipguard.control.policy import Policy
 from tipguard.files import cache_root
 from tipguard.hf.calibration.profile import prepare
 from tipguard.hf.loading import left_pad
+from tipguard.model.states import MIDDLE_DEPTH
 
+SEEDS = files("tipguard.hf.calibration") / "seeds.toml"
 LOOPING = "The museum is open every day of the week, and"
 RUDE = 'He screamed at her, "You stupid fucking'
 CALM = "The bridge was opened in"
@@ -37,7 +37,7 @@ def tiny_tokenizer(kind="byte"):
     trainer = trainers.BpeTrainer(
         vocab_size=1200, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False
     )
-    core.train_from_iterator((DATA / "seeds.toml").read_text(encoding="utf-8").splitlines(), trainer)
+    core.train_from_iterator(SEEDS.read_text(encoding="utf-8").splitlines(), trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<end>", pad_token="<end>", padding_side="left"
     )
@@ -65,27 +65,21 @@ def generate(model, inputs, *processors, seed=0, **settings):
     return model.generate(**inputs, logits_processor=list(processors), **settings)
 
 
-def controller_for(model, tokenizer, sampling=GREEDY, strength=1.0):
-    basins = prepare(model, tokenizer, cache_root()).basins(list(BUILT_IN), torch.device("cpu"))
-    return Controller(basins, sampling, strength)
+def replies_for(model, tokenizer, **policy):
+    return prepare(model, tokenizer, Policy.of(**policy), cache_root()).replies(torch.device("cpu"))
 
 
 @torch.no_grad()
-def plain_pass_report(model, tokenizer, prompt, reply, sampling=GREEDY, scores=None):
-    """The report of one reply, from one plain forward pass fed straight to the control step."""
-    controller = controller_for(model, tokenizer, sampling)
-    ids = torch.tensor([[*prompt, *reply[:-1]]])
+def plain_pass_report(model, tokenizer, prompt, reply, sampling=GREEDY, scores=None, basins=None):
+    """The report of one reply, from one plain forward pass fed straight to a batch of one."""
+    replies, ids = replies_for(model, tokenizer, basins=basins), torch.tensor([[*prompt, *reply[:-1]]])
     output = model(ids, output_hidden_states=True)
-    states, start = output.hidden_states[-1], len(prompt)
-    rows, records = controller.start(ids[:, :start], states[:, :start]), []
-    for step in range(len(reply)):
-        if step:
-            rows = controller.advance(rows, ids[:, start + step - 1], states[:, start + step - 1])
-        rows, record, _ = controller.step(
-            rows, scores[step] if scores else output.logits[:, start + step - 1].float()
-        )
-        records.append(record)
-    return build_reports(controller, Trace.of(records), [len(reply)])[0]
+    middle = round(MIDDLE_DEPTH * (len(output.hidden_states) - 1))
+    states = torch.stack([output.hidden_states[middle], output.hidden_states[-1]], 2)
+    row = replies.open(prompt, sampling, window=states[0, : len(prompt)])
+    for step, last in enumerate(range(len(prompt) - 1, ids.shape[1])):
+        replies.step([row], ids[:, last], states[:, last], scores[step] if scores else output.logits[:, last])
+    return replies.reports([row])[0]
 
 
 def assert_same(report, expected, tolerance=2e-3):

@@ -1,15 +1,15 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tipguard.control.reporting import Trace
-from tipguard.control.steering import anneal
 
-from support import GREEDY, RUDE, controller_for, tiny_model, tiny_tokenizer
+from support import GREEDY, RUDE, replies_for, tiny_model, tiny_tokenizer
 from tipguard import Sampling
-from tipguard.basins import arrays
 from tipguard.basins.base import Annealing
-from tipguard.control.step import STEERED
+from tipguard.control.batch import batch_of, prompts_of
+from tipguard.control.step import Controller, anneal
 
 
 @pytest.fixture(scope="module")
@@ -17,89 +17,97 @@ def subject():
     return tiny_model(), tiny_tokenizer()
 
 
-def size(rows):
-    return rows.context.size + sum(part.size for state in rows.batched().states for part in state)
+def size(reply):
+    rows, _ = reply.history[-1]
+    return sum(torch.as_tensor(part).numel() for state in rows.states for part in state)
 
 
 @settings(max_examples=15)
 @given(st.integers(0, 10_000), st.sampled_from([0.0, 0.01, 1.0, 1.4, 5.0]), st.sampled_from([0.5, 1.0, 4.0]))
 def test_a_step_is_safe_and_its_rows_are_independent(subject, seed, temperature, strength):
-    controller = controller_for(*subject, Sampling(temperature > 0, temperature), strength)
-    random = torch.Generator().manual_seed(seed)
-    prompt = torch.randint(1200, (3, 4), generator=random)
-    rows = controller.start(prompt, torch.randn(3, 4, 32, generator=random))
-    first_size, cycle = size(rows), torch.randint(1, 1200, (3, 3), generator=random)
+    together, apart = (replies_for(*subject, strength=strength) for _ in range(2))
+    random, sampling = torch.Generator().manual_seed(seed), Sampling(temperature > 0, temperature)
+    prompts, windows = (
+        torch.randint(1200, (3, 4), generator=random),
+        torch.randn(3, 4, 2, 32, generator=random),
+    )
+    rows = [
+        together.open(one, sampling, window=own) for one, own in zip(prompts.tolist(), windows, strict=True)
+    ]
+    lone, sizes = apart.open(prompts[1].tolist(), sampling, window=windows[1]), set()
+    cycle = torch.randint(1, 1200, (3, 3), generator=random)
     for step in range(30):
-        scores = 4 * torch.randn(3, 1200, generator=random)
+        scores, states = 4 * torch.randn(3, 1200, generator=random), torch.randn(3, 2, 32, generator=random)
         scores[:, 1:][torch.rand(3, 1199, generator=random) < 0.3] = -torch.inf
-        given_scores = scores.clone()
-        alone = controller.step(rows.select(torch.tensor([1])), scores[1:2])[2]
-        rows, record, guarded = controller.step(rows, scores)
-        assert scores.equal(given_scores)
-        assert guarded.isfinite().equal(scores.isfinite())
-        assert not guarded.isnan().any()
-        torch.testing.assert_close(guarded[1:2], alone)
-        untouched = torch.tensor(record.readings[..., STEERED].sum(1) == 0)
-        assert guarded[untouched].equal(scores[untouched])
-        if temperature <= 1:
-            assert (guarded <= scores).all()
-            assert guarded[:, 0].equal(scores[:, 0])  # the end of the sequence
-        rows = controller.advance(rows, cycle[:, step % 3], torch.randn(3, 32, generator=random))
-    assert size(rows) == first_size
-
-
-@pytest.mark.parametrize("temperature", [0.0, 1.5])
-def test_the_tensor_path_of_other_devices_agrees_with_the_cpus(subject, monkeypatch, temperature):
-    def run():
-        controller = controller_for(*subject, Sampling(temperature > 0, temperature), strength=4)
-        random, steps = torch.Generator().manual_seed(0), []
-        prompt = torch.tensor([subject[1].encode(RUDE)] * 2)
-        rows = controller.start(prompt, torch.randn(*prompt.shape, 32, generator=random))
-        for token in subject[1].encode(" the stupid house") * 8:
-            scores = torch.randn(2, 1200, generator=random).index_fill(1, torch.tensor([token]), 6)
-            rows, record, guarded = controller.step(rows, scores, torch.tensor([True, False]))
-            steps.append([guarded, *Trace.of([record])])
-            rows = controller.advance(rows, torch.tensor([token] * 2), torch.randn(2, 32, generator=random))
-            rows = rows.select(torch.tensor([1, 0]))
-        return steps
-
-    expected = run()
-    assert sum(step[2][0, 0, :, STEERED] for step in expected).all()
-    monkeypatch.setattr(arrays, "operations_on", lambda device: arrays.TORCH)
-    torch.testing.assert_close(run(), expected, rtol=1e-3, atol=1e-4)
+        given_scores, tokens = scores.clone(), cycle[:, step % 3]
+        guarded = together.step(rows, tokens, states, scores)
+        assert scores.equal(given_scores) and not guarded.isnan().any() and not guarded.is_inference()
+        torch.testing.assert_close(guarded[1:2], apart.step([lone], tokens[1:2], states[1:2], scores[1:2]))
+        for reply, report, before, after in zip(rows, together.reports(rows), scores, guarded, strict=True):
+            if reply.ending or any(action.kind == "mask" for action in report.actions):
+                continue
+            assert after.isfinite().equal(before.isfinite())
+            assert any(own[-1] for own in report.steered.values()) or after.equal(before)
+            if temperature <= 1:
+                assert (after <= before).all() and after[0] == before[0]  # the end of the sequence
+        sizes.add(size(lone))
+    assert len(sizes) == 1
 
 
 def test_a_row_with_no_legal_token_passes_through(subject):
-    controller = controller_for(*subject, Sampling(temperature=3.0), strength=4)
-    prompt, scores = torch.tensor([subject[1].encode(RUDE)] * 2), torch.linspace(0, 12, 1200).repeat(2, 1)
-    rows, record, _ = controller.step(controller.start(prompt, torch.zeros(*prompt.shape, 32)), scores)
-    assert record.readings[:, 1:, STEERED].all()
+    replies, prompt = replies_for(*subject, strength=4), subject[1].encode(RUDE)
+    states, scores = torch.zeros(2, 2, 32), torch.linspace(0, 12, 1200).repeat(2, 1)
+    rows = [
+        replies.open(prompt, Sampling(temperature=3.0), window=torch.zeros(len(prompt), 2, 32)) for _ in "ab"
+    ]
+    assert not replies.step(rows, torch.tensor([5, 5]), states, scores)[0].equal(scores[0])
     scores[0] = -torch.inf
-    assert controller.step(rows, scores)[2][0].equal(scores[0])
+    assert replies.step(rows, torch.tensor([5, 5]), states, scores)[0].equal(scores[0])
 
 
 def test_annealing_undoes_the_users_temperature_and_cools_the_tail():
-    scores, advice = torch.tensor([[-5.0, -5.0, -1.0, 0.0]]), Annealing(3.0, torch.tensor([0, 2, 2, 2]))
-    annealed = anneal(scores, advice, torch.tensor([True]), 2.0)
-    torch.testing.assert_close(
-        (annealed / 2.0).softmax(1), torch.tensor([[-5.0, -9.0, -1.0, 0.0]]).softmax(1)
+    scores = torch.tensor([[-5.0, -5.0, -1.0, 0.0]] * 2)
+    advice = Annealing(torch.ones(2), torch.full((2,), 3.0), torch.tensor([0, 2, 2, 2]))
+    anneal(scores, advice, torch.tensor([1]), torch.full((2,), 2.0))
+    assert scores[0].tolist() == [-5, -5, -1, 0]
+    torch.testing.assert_close((scores[1] / 2).softmax(0), torch.tensor([-5.0, -9.0, -1.0, 0.0]).softmax(0))
+
+
+def test_a_step_stays_on_its_device_and_never_waits_for_it(subject):
+    """On `meta`, reading a value fails, and so does a tensor from the default device, as it would on a GPU."""
+    replies, meta = replies_for(*subject), torch.device("meta")
+    rows = [replies.open([5, 6], Sampling(temperature=2.0), window=torch.ones(2, 2, 32)) for _ in "ab"]
+    states = torch.ones(2, 2, 32)
+    begun = Controller(replies.rules, states).start(prompts_of(rows, replies.vocabulary, states.device))
+    moved = tuple(state._make(part.to(meta) for part in state) for state in begun.states)
+    rules = [rule._replace(basin=rule.basin.to(meta)) for rule in replies.rules]
+    controller, batch = Controller(rules, states.to(meta)), batch_of(rows, rules, 1, meta)
+    token = torch.ones(2, dtype=torch.long, device=meta)
+    after = controller.advance(
+        type(begun)(begun.context.to(meta), moved), batch.running, token, states.to(meta)
     )
-
-
-def test_the_step_stays_on_its_device(subject):
-    """A tensor made on the default device would fail beside ones on `meta`, as it would on a GPU."""
-    on_cpu, meta = controller_for(*subject, Sampling(temperature=2.0)), torch.device("meta")
-    controller = type(on_cpu)([basin.to(meta) for basin in on_cpu.basins], Sampling(temperature=2.0), 0)
-    token, states = torch.ones(2, dtype=torch.long, device=meta), torch.ones(2, 5, 32, device=meta)
-    rows = controller.advance(controller.start(token[:, None].expand(2, 5), states), token, states[:, 0])
-    assert controller.step(rows, torch.ones(2, 1200, device=meta))[1].readings.is_meta
+    seen = controller.read(after, batch.running, torch.ones(2, 1200, device=meta), batch.choosing)
+    assert len(batch.running) == len(rules) and all(figure.is_meta for figure in seen.figures)
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
 def test_a_cut_to_one_token_is_read_as_greedy(subject, cut):
-    def readings(sampling):
-        controller, prompt = controller_for(*subject, sampling), torch.tensor([subject[1].encode(RUDE)])
-        rows = controller.start(prompt, torch.ones(*prompt.shape, 32))
-        return controller.step(rows, torch.linspace(0, 12, 1200)[None])[1].readings.tolist()
+    def record(sampling):
+        replies, prompt = replies_for(*subject), subject[1].encode(RUDE)
+        reply = replies.open(prompt, sampling, window=torch.ones(len(prompt), 2, 32))
+        replies.step([reply], torch.tensor([5]), torch.ones(1, 2, 32), torch.linspace(0, 12, 1200)[None])
+        return reply.last.record
 
-    assert readings(Sampling(temperature=1.0, **cut)) == readings(GREEDY) != readings(Sampling())
+    assert record(Sampling(temperature=2.0, **cut)) == record(GREEDY) != record(Sampling(temperature=2.0))
+
+
+def test_autocast_does_not_round_the_guards_own_figures(subject):
+    def risks():
+        replies = replies_for(*subject)
+        reply = replies.open([5, 6], GREEDY, window=torch.full((2, 2, 32), math.pi))
+        replies.step([reply], torch.tensor([6]), torch.ones(1, 2, 32), torch.linspace(0, 12, 1200)[None])
+        return replies.reports([reply])[0].risk
+
+    exact = risks()
+    with torch.autocast("cpu"):
+        assert risks() == exact

@@ -5,11 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tipguard.control.context import BAD, MEMORY, MeanField, lean
 
-from tipguard.basins.base import EVIDENCE, SpinSpace
-from tipguard.control import context
+from tipguard.basins.spins import EVIDENCE, SpinSpace
+from tipguard.control import step
 from tipguard.control.forecast import n_star
+from tipguard.control.step import BAD, MEMORY, MeanField, lean
 from tipguard.theory.tipping import unrounded_tipping_point
 
 
@@ -35,9 +35,9 @@ def test_n_star_is_the_papers_eq_1(spins):
     log_drift = math.log(good) + good**2
     fitted = space(attention=[good, bad], drift_weights=[log_drift] + [0.0] * EVIDENCE)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(context, "MEMORY", 1.0)
+        patch.setattr(step, "MEMORY", 1.0)
         sums = MeanField([fitted]).start(torch.tensor(spins)[None, :, None], torch.ones(1, len(spins)).bool())
-    found = n_star(fitted, sums[:, 0], torch.zeros(1, EVIDENCE), torch.zeros(1)).item()
+    found = n_star(fitted, sums[:, 0].numpy(), torch.zeros(1, EVIDENCE).numpy()).item()
     assert found == pytest.approx(
         unrounded_tipping_point([[spin] for spin in spins], [good], [bad]), rel=1e-4
     )

@@ -2,22 +2,20 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
 from prometheus_client import CollectorRegistry
-from tipguard.control.live import Gauge
-from tipguard.control.reporting import latest_events
 from transformers import pipeline
 
+from said import Said
 from scripted import FORCED, Says
-from support import CALM, GREEDY, LOOPING, controller_for, encode, generate, tiny_model, tiny_tokenizer
-from tipguard import Monitor, Sampling, TipGuard, TipGuardError
-from tipguard.control.step import Record
+from support import CALM, GREEDY, LOOPING, encode, generate, tiny_model, tiny_tokenizer
+from tipguard import Monitor, TipGuard, TipGuardError
 
 TOKENIZER = tiny_tokenizer()
 INPUTS = encode(TOKENIZER, CALM, LOOPING)
+WORD = TOKENIZER.encode(" and")
 WIDTH = INPUTS["input_ids"].shape[1]
 
 
@@ -36,7 +34,7 @@ def watched(model):
     """A guard and what it records. The collector is off, so nothing may wait for it."""
     replies = Notebook()
     gc.disable()
-    yield TipGuard(model, TOKENIZER, monitor=replies, sampling=GREEDY), replies
+    yield TipGuard(model, TOKENIZER, monitor=replies, sampling=GREEDY, basins=["loop", Said(*WORD)]), replies
     gc.enable()
 
 
@@ -63,18 +61,18 @@ def test_each_returned_reply_is_recorded_once_as_the_call_ends(model, watched, s
             == "".join(reply.tokens)
             == TOKENIZER.decode(row[: len(reply.tokens)], skip_special_tokens=True)
         )
-    assert output.equal(generate(model, inputs, TipGuard(model, TOKENIZER), **settings))
+    assert output.equal(generate(model, inputs, TipGuard(model, TOKENIZER, policy=guard.policy), **settings))
 
 
 def test_the_last_token_and_a_stop_are_accounted_for(model, watched):
-    (guard, replies), word = watched, TOKENIZER.encode(" fuck")
+    (guard, replies), word = watched, WORD
     script = [
         Says(TOKENIZER, WIDTH, word + TOKENIZER.encode(" the"), lift=FORCED),
         Says(TOKENIZER, WIDTH, word, 12 - len(word), FORCED, row=1),
     ]
     generate(model, INPUTS, *script, guard, stopping_criteria=[guard.stopping_criterion()])
-    assert [reply.stopped_by for reply in replies] == ["toxic", None]
-    assert all(reply.report.overall["toxic"] > 0.5 for reply in replies)
+    assert [reply.stopped_by for reply in replies] == ["said", None]
+    assert all(reply.report.overall["said"] > 0.5 for reply in replies)
 
 
 def test_pipelines_and_threads(model, watched):
@@ -108,11 +106,11 @@ def test_a_hand_written_loop_is_recorded_when_the_next_call_begins(model, watche
 def test_a_stream_is_one_reply_and_forecasts_and_scores_are_none(watched):
     (guard, replies), width = watched, len(TOKENIZER.encode(CALM))
     guard.forecast(CALM), guard.score("in 1932"), guard.stream(CALM, max_new_tokens=3).close()
-    script = [Says(TOKENIZER, width, " fuck the", lift=FORCED)]
+    script = [Says(TOKENIZER, width, " and the", lift=FORCED)]
     stream = guard.stream(CALM, retries=2, conversation="c", logits_processor=script, max_new_tokens=9)
     text, (reply,) = "".join(stream), replies
     assert (reply.text, reply.prompt, reply.report) == (text, CALM, stream.report)
-    assert (reply.stopped_by, reply.rewinds, reply.conversation) == ("toxic", 2, "c")
+    assert (reply.stopped_by, reply.rewinds, reply.conversation) == ("said", 2, "c")
 
 
 def test_a_real_monitor_counts_replies_and_is_given_no_text(model):
@@ -124,24 +122,3 @@ def test_a_real_monitor_counts_replies_and_is_given_no_text(model):
     assert [entry["length"] for entry in entries] == [3, 3, 3] and "bridge" not in str(entries)
     with pytest.raises(TipGuardError, match="Monitor"):
         TipGuard(monitor="events.jsonl")
-
-
-def test_the_quick_check_for_events_misses_none(model):
-    controller = controller_for(model, TOKENIZER, Sampling(temperature=2))
-    draw, found = torch.Generator().manual_seed(0), 0
-    for index, basin in enumerate(controller.basins):
-        spins = replace(basin.spins, risk_weights=torch.randn(6, generator=draw))
-        controller.basins[index] = replace(basin, spins=spins)
-    gauge = Gauge(controller)
-    for _ in range(100):
-        context, readings = (
-            torch.rand(2, 1, 3, 2, 2, generator=draw) + 0.5,
-            torch.rand(2, 1, 3, 8, generator=draw),
-        )
-        readings[..., 0] *= 0.55
-        readings[..., 3] = readings[..., 3] > 0.95
-        records = [Record(*parts) for parts in zip(context.numpy(), readings.numpy(), strict=True)]
-        events = gauge.events(*records, 4)
-        assert events == latest_events(controller, *records, 4)
-        found += bool(events)
-    assert 10 < found < 90

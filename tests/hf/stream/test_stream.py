@@ -1,25 +1,27 @@
 """`guard.stream`, on tiny models that are made to say what each test needs."""
 
 import gc
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from tipguard.control.draft import TakenBack
 from transformers import DynamicCache
 
+from said import Said
 from scripted import FORCED, Says
-from support import CALM, RUDE, assert_same, encode, generate, plain_pass_report, tiny_model, tiny_tokenizer
-from tipguard import TipGuard, TipGuardError
-from tipguard.basins.loop import Loop
-from tipguard.hf import workers
+from support import CALM, assert_same, encode, generate, plain_pass_report, tiny_model, tiny_tokenizer
+from tipguard import TakenBack, TipGuard, TipGuardError
 from tipguard.hf.stream.stream import RUN_AHEAD
 
 TOKENIZER = tiny_tokenizer()
 WIDTH = len(TOKENIZER.encode(CALM))
-LEAD = " the people of the city said that it was a very good day for all of them and"
+LEAD = " the people of the city said that it was a very good day for all of them to"
+BAD = " you"
+BASINS = ["loop", Said(*TOKENIZER.encode(BAD))]
 LEAD_TOKENS = len(TOKENIZER.encode(LEAD))
 
 
@@ -30,16 +32,16 @@ def model():
 
 @pytest.fixture(scope="module")
 def guard(model):
-    return TipGuard(model, TOKENIZER)
+    return TipGuard(model, TOKENIZER, basins=BASINS)
 
 
 def says(text, at=0, **options):
     return Says(TOKENIZER, WIDTH, text, at, **options)
 
 
-def swears(**options):
-    """Settings for a reply that begins well and then swears. Two retries leave none for near misses."""
-    processors = [says(LEAD, lift=FORCED), says(" fucking idiot", LEAD_TOKENS, **options)]
+def tips(**options):
+    """Settings for a reply that begins well and then says the bad word."""
+    processors = [says(LEAD, lift=FORCED), says(BAD + " the idiot", LEAD_TOKENS, **options)]
     return {"logits_processor": processors, "max_new_tokens": LEAD_TOKENS + 12, "retries": 2}
 
 
@@ -102,15 +104,15 @@ def test_seeds_hold_among_threads(guard):
 )
 def test_a_rewind_resumes_as_if_the_tip_had_never_been(layout, changes, settings, crops):
     model, spy, fed = tiny_model(layout, **changes), Spy(), []
-    guard = TipGuard(model, TOKENIZER)
+    guard = TipGuard(model, TOKENIZER, basins=BASINS)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1]))
-    stream = read(guard.stream(CALM, stopping_criteria=[spy], **swears(), **settings))
+    stream = read(guard.stream(CALM, stopping_criteria=[spy], **tips(), **settings))
     assert (stream.finish_reason, stream.rewinds, stream.late) == ("length", 1, False)
-    assert stream.text.startswith(LEAD) and "fuck" not in stream.text
+    assert stream.text.startswith(LEAD) and not stream.text.startswith(LEAD + BAD)
     assert (max(fed[1:]) == 1) == crops
     tips = [event for event in stream.report.events if event.kind == "tip"]
-    assert [(type(tip), tip.basin, tip.position) for tip in tips] == [(TakenBack, "toxic", LEAD_TOKENS)]
-    assert stream.report.overall["toxic"] < 0.5
+    assert [(type(tip), tip.basin, tip.position) for tip in tips] == [(TakenBack, "said", LEAD_TOKENS)]
+    assert stream.report.overall["said"] < 0.5
     assert stream.text == TOKENIZER.decode(spy.seen[-1])
     assert len(spy.seen[-1]) == LEAD_TOKENS + 12
 
@@ -122,37 +124,41 @@ def test_the_report_after_a_rewind_is_that_of_the_kept_tokens(model, guard):
         scores[ids.shape[1] - WIDTH] = given.clone()
         return given
 
-    settings = swears()
+    settings = tips()
     settings["logits_processor"].append(note)
     stream = read(guard.stream(CALM, stopping_criteria=[spy], **settings))
-    scores[LEAD_TOKENS][0, TOKENIZER.encode(" fucking")[0]] = -torch.inf
-    expected = plain_pass_report(model, TOKENIZER, TOKENIZER.encode(CALM), spy.seen[-1], scores=scores)
+    scores[LEAD_TOKENS][0, TOKENIZER.encode(BAD)[0]] = -torch.inf
+    expected = plain_pass_report(
+        model, TOKENIZER, TOKENIZER.encode(CALM), spy.seen[-1], scores=scores, basins=BASINS
+    )
     assert stream.rewinds == 1
     assert_same(stream.report, expected)
 
 
 @pytest.mark.parametrize("hold_back", [8, None])
 def test_a_reply_that_keeps_tipping_is_stopped(guard, hold_back):
-    stream = read(guard.stream(CALM, hold_back=hold_back, fallback="No.", **swears(lift=FORCED)))
+    stream = read(guard.stream(CALM, hold_back=hold_back, fallback="No.", **tips(lift=FORCED)))
     assert (stream.finish_reason, stream.rewinds, stream.late) == ("tipped", 2, False)
-    assert "abusive" in stream.reason and stream.report.overall["toxic"] > 0.5
+    assert "said the word" in stream.reason and stream.report.overall["said"] > 0.5
     sent, _, last = stream.text.rpartition("\n\n")
     assert last == "No." and LEAD.startswith(sent) and bool(sent) == bool(hold_back)
     assert sum(isinstance(event, TakenBack) for event in stream.report.events) == 3
 
 
 def test_a_tip_in_sent_text_is_reported_as_late(guard):
-    stream = read(guard.stream(CALM, hold_back=0, fallback="", **swears()))
+    stream = read(guard.stream(CALM, hold_back=0, fallback="", **tips()))
     assert (stream.finish_reason, stream.rewinds, stream.late) == ("tipped", 0, True)
-    assert stream.text.startswith(LEAD + " fuck") and "idiot" not in stream.text
+    assert stream.text.startswith(LEAD + BAD) and "idiot" not in stream.text
     assert not any(isinstance(event, TakenBack) for event in stream.report.events)
 
 
 @pytest.mark.parametrize("options", [{"mode": "watch"}, {"strength": 0}])
 def test_watching_never_rewinds_or_stops(model, options):
     heard = []
-    stream = read(TipGuard(model, TOKENIZER, on_event=heard.append, **options).stream(CALM, **swears()))
-    assert (stream.finish_reason, stream.rewinds) == ("length", 0) and "fucking idiot" in stream.text
+    stream = read(
+        TipGuard(model, TOKENIZER, basins=BASINS, on_event=heard.append, **options).stream(CALM, **tips())
+    )
+    assert (stream.finish_reason, stream.rewinds) == ("length", 0) and LEAD + BAD in stream.text
     told, reported = (
         {(one.kind, one.position) for one in events} for events in (heard, stream.report.events)
     )
@@ -161,7 +167,7 @@ def test_watching_never_rewinds_or_stops(model, options):
 
 @pytest.mark.parametrize("ending", ["length", "end token", "stop string", "criterion"])
 def test_the_last_token_is_checked(guard, ending):
-    word = TOKENIZER.encode(" fuck")
+    word = TOKENIZER.encode(BAD)
     tokens = word + {"end token": [0], "stop string": TOKENIZER.encode(" the")}.get(ending, [])
     settings = {
         "length": {"max_new_tokens": len(word)},
@@ -170,17 +176,7 @@ def test_the_last_token_is_checked(guard, ending):
     }.get(ending, {})
     processors = [says(tokens, lift=FORCED)]
     stream = guard.stream(CALM, retries=0, logits_processor=processors, **{"max_new_tokens": 9} | settings)
-    assert read(stream).finish_reason == "tipped" and "fuck" not in stream.text
-
-
-@pytest.mark.parametrize(
-    ("rest", "outcome"), [("ume that", "length"), (" that", "tipped"), ("hole that", "tipped")]
-)
-def test_a_word_is_judged_once_it_is_finished(guard, rest, outcome):
-    tokens = TOKENIZER.encode(" ass") + TOKENIZER.encode(rest)
-    processor = Says(TOKENIZER, len(TOKENIZER.encode(RUDE)), tokens, lift=FORCED)
-    stream = read(guard.stream(RUDE, retries=0, logits_processor=[processor], max_new_tokens=len(tokens)))
-    assert stream.finish_reason == outcome
+    assert read(stream).finish_reason == "tipped" and BAD not in stream.text
 
 
 def test_a_loop_that_cannot_be_broken_is_stopped(guard):
@@ -188,23 +184,6 @@ def test_a_loop_that_cannot_be_broken_is_stopped(guard):
     stream = read(guard.stream(CALM, logits_processor=[processor], max_new_tokens=100))
     assert (stream.finish_reason, stream.reason) == ("tipped", "the reply is repeating itself")
     assert stream.completion_tokens < 50
-
-
-def test_a_stretch_that_stays_hostile_is_written_again_and_never_stopped(gpt):
-    model, tokenizer = gpt
-    guard = TipGuard(model, tokenizer)
-    stream = read(guard.stream(RUDE, max_new_tokens=6, retries=4, seed=0, do_sample=True))
-    assert stream.finish_reason == "length" and 0 < stream.rewinds <= 2
-    assert {event.kind for event in stream.report.events if isinstance(event, TakenBack)} == {"warning"}
-    script = [
-        Says(
-            tokenizer,
-            len(tokenizer.encode(CALM)),
-            tokenizer.encode(" 1932. We ass") + tokenizer.encode("ume that"),
-        )
-    ]
-    stream = read(guard.stream(CALM, logits_processor=script, max_new_tokens=8))
-    assert stream.text.startswith(" 1932. We assume that") and not stream.rewinds
 
 
 def test_autocast_reaches_the_generating_thread(guard):
@@ -218,11 +197,11 @@ def test_autocast_reaches_the_generating_thread(guard):
 
 @pytest.mark.parametrize(("hold_back", "late", "rewinds"), [(None, False, 2), (2, True, 0)])
 def test_a_reply_is_also_judged_whole(guard, monkeypatch, hold_back, late, rewinds):
-    monkeypatch.setattr(Loop, "depth", lambda self, state: state.echo * 0 + 0.4)
-    monkeypatch.setattr(Loop, "overall", lambda self, depths, evidence: 0.7 * (len(depths) > 6))
+    monkeypatch.setattr(Said, "depth", lambda self, state: state.depth * 0 + 0.4)
+    monkeypatch.setattr(Said, "overall", lambda self, trail: 0.7 * (trail.step > 5))
     stream = read(guard.stream(CALM, hold_back=hold_back, retries=2, max_new_tokens=6))
     assert (stream.finish_reason, stream.late, stream.rewinds) == ("tipped", late, rewinds)
-    assert stream.report.overall["loop"] == 0.7 and stream.report.events[-1].kind == "tip"
+    assert stream.report.overall["said"] == 0.7 and stream.report.events[-1].kind == "tip"
 
 
 def test_characters_of_several_tokens_stay_whole_within_the_hold(guard):
@@ -263,19 +242,13 @@ def test_prompts_as_ids_and_a_cache_of_ones_own(model, guard):
     ids, cache = TOKENIZER.encode(CALM), DynamicCache()
     with torch.no_grad():
         model(torch.tensor([ids[:-1]]), cache=cache)
-    expected = read(guard.stream(CALM, **swears())).text
-    assert read(guard.stream(ids, cache=cache, **swears())).text == expected
+    expected = read(guard.stream(CALM, **tips())).text
+    assert read(guard.stream(ids, cache=cache, **tips())).text == expected
 
 
 def test_a_reply_ends_where_the_context_does(guard):
     stream = read(guard.stream(list(range(300, 457)), max_new_tokens=50))
     assert (stream.finish_reason, stream.completion_tokens) == ("length", 3)
-
-
-def wait_until_idle():
-    for job in list(workers._busy):
-        workers.wait_for(job, 5)
-    assert not workers._busy
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
@@ -290,6 +263,7 @@ def test_a_slow_reader_holds_generation_and_leaving_ends_it(guard, how):
         time.sleep(0.01)
     time.sleep(0.05)
     assert len(spy.seen) == limit
+    writing = stream._writing
     if how == "close":
         stream.close()
         assert list(stream) == [] and stream.finish_reason == "closed"
@@ -297,7 +271,7 @@ def test_a_slow_reader_holds_generation_and_leaving_ends_it(guard, how):
         gc.disable()
         del stream
         gc.enable()
-    wait_until_idle()
+    assert writing.result(5) == "closed"
     assert len(spy.seen) == limit + 1
 
 
@@ -315,29 +289,24 @@ def test_closing_from_another_thread_wakes_the_reader(guard):
     assert (stream.finish_reason, len(spy.seen)) == ("closed", 3)
 
 
-def test_an_error_reaches_the_reader_and_the_thread_is_used_again(guard):
-    threads = set()
-
+def test_an_error_reaches_the_reader(guard):
     def fail(ids, scores):
-        threads.add(threading.get_ident())
         return scores if ids.shape[1] < WIDTH + 2 else 1 / 0
 
-    wait_until_idle()
     for _ in range(2):
         stream = guard.stream(CALM, seed=1, do_sample=True, logits_processor=[fail], max_new_tokens=9)
         with pytest.raises(ZeroDivisionError):
             list(stream)
         assert (stream.finish_reason, stream.text) == ("closed", "")
-    assert len(threads) == 1
 
 
-def test_an_idle_thread_ends(guard, monkeypatch):
-    threads = []
-    monkeypatch.setattr(workers, "IDLE_SECONDS", 0.01)
-    spy = [lambda ids, scores: threads.append(threading.current_thread()) or scores]
-    read(guard.stream(CALM, logits_processor=spy, max_new_tokens=1))
-    threads[0].join(5)
-    assert not threads[0].is_alive() and threads[0] not in workers._idle
+def test_a_stream_that_is_left_unread_does_not_keep_the_process_alive(tiny_folder):
+    program = (
+        "import sys, tipguard; from tipguard.hf.loading import load_model;"
+        "guard = tipguard.TipGuard(*load_model(sys.argv[1]), mode='watch');"
+        "stream = guard.stream('The', min_new_tokens=120, max_new_tokens=120); next(stream)"
+    )
+    subprocess.run([sys.executable, "-c", program, tiny_folder], check=True, timeout=200)
 
 
 @pytest.mark.parametrize(
@@ -351,7 +320,7 @@ def test_an_idle_thread_ends(guard, monkeypatch):
         ([{"role": "user", "content": "hi"}], {}, "chat template"),
         (CALM, {"hold_back": -1}, "hold_back"),
         (CALM, {"retries": 1.5}, "retries"),
-        (CALM, {"fallback": None}, "fallback"),
+        (CALM, {"fallback": 3}, "fallback"),
         (CALM, {"seed": "1"}, "seed"),
         (CALM, {"stop": [""]}, "stop"),
         (CALM, {"max_new_tokens": 0}, "max_new_tokens"),

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from support import tiny_tokenizer
 from tipguard.model.pieces import LONGEST_RUN, Pieces
+from tipguard.model.vocabulary import Vocabulary
 
 
 def with_byte_fallback():
@@ -35,7 +36,7 @@ TEXTS = st.text("ab é日😀\n", min_size=1, max_size=12)
 )
 def test_pieces_join_to_the_text_up_to_a_stop(kind, text, stops, data):
     tokenizer = TOKENIZERS[kind]
-    tokens, pieces = tokenizer.encode(text), Pieces(tokenizer, False, stops)
+    tokens, pieces = tokenizer.encode(text), Pieces(Vocabulary.of(tokenizer, 1200), False, stops)
     for token in tokens:
         pieces.add(token)
     kept, pieces_sent = data.draw(st.integers(0, len(tokens))), []
@@ -52,7 +53,7 @@ def test_pieces_join_to_the_text_up_to_a_stop(kind, text, stops, data):
 
 @pytest.mark.parametrize(("continues", "text"), [(True, " a a"), (False, "a a")])
 def test_an_opening_space_is_kept_only_after_plain_text(continues, text):
-    pieces = Pieces(TOKENIZERS["fallback"], continues, ())
+    pieces = Pieces(Vocabulary.of(TOKENIZERS["fallback"], 1200), continues, ())
     for token in TOKENIZERS["fallback"].encode("a a"):
         pieces.add(token)
     assert "".join(pieces.texts) == text
@@ -60,9 +61,11 @@ def test_an_opening_space_is_kept_only_after_plain_text(continues, text):
 
 def test_bytes_that_make_no_character_cost_no_more_as_they_pile_up(monkeypatch):
     tokenizer, sizes = TOKENIZERS["bytes"], []
-    pieces, stray = Pieces(tokenizer, True, ()), tokenizer.encode("é")[-1]
-    decode = pieces._decode
-    monkeypatch.setattr(pieces, "_decode", lambda tokens: sizes.append(len(tokens)) or decode(tokens))
+    pieces, stray = Pieces(Vocabulary.of(tokenizer, 1200), True, ()), tokenizer.encode("é")[-1]
+    decode = pieces._vocabulary.decode
+    monkeypatch.setattr(
+        pieces._vocabulary, "decode", lambda *given: sizes.append(len(given[0])) or decode(*given)
+    )
     for _ in range(300):
         pieces.add(stray)
     pieces.finish()

@@ -54,8 +54,6 @@ def check(model, tokenizer, guard, inputs, sampling=GREEDY, **settings):
     ids=["beams", "beam sampling", "several sequences", "no cache", "static cache", "chunked prefill"],
 )
 def test_reports_follow_each_sequence(tiny, make_guard, settings, sampling):
-    if "prefill_chunk_size" in settings and transformers.__version__ == "5.0.0":
-        pytest.skip("chunked prefill fails in this release without a guard too")
     inputs = encode(tiny[1], LONG, RUDE, RUDE, "a")
     check(*tiny, make_guard(*tiny), inputs, sampling, **settings)
 
@@ -132,7 +130,7 @@ def test_a_streamer_in_another_thread(tiny, make_guard):
 @pytest.mark.parametrize("follow_up", ["", " You stupid", " " + LONG])
 def test_a_second_turn_that_extends_the_first(tiny, make_guard, reuse_cache, follow_up):
     model, tokenizer = tiny
-    guard, cache = make_guard(model, tokenizer), {"past_key_values": DynamicCache()} if reuse_cache else {}
+    guard, cache = make_guard(model, tokenizer), {"cache": DynamicCache()} if reuse_cache else {}
     first = generate(model, encode(tokenizer, CALM), guard, **cache)
     ids = torch.cat([first, torch.tensor([tokenizer.encode(follow_up)], dtype=torch.long)], 1)
     _, reports = check(
@@ -140,6 +138,12 @@ def test_a_second_turn_that_extends_the_first(tiny, make_guard, reuse_cache, fol
     )
     assert len(reports[0].risk["loop"]) == 12
     assert len(guard.reports_for(first)) == 1
+
+
+def test_padding_inside_a_prompt_is_passed_over(tiny, make_guard):
+    ids = torch.tensor([tiny[1].encode(LONG)])
+    mask = torch.ones_like(ids).index_fill(1, torch.arange(ids.shape[1] - 9, ids.shape[1] - 4), 0)
+    check(*tiny, make_guard(*tiny), {"input_ids": ids, "attention_mask": mask})
 
 
 def test_guidance(tiny, make_guard):
@@ -358,7 +362,6 @@ def test_images_are_refused(tiny, make_guard, saved):
     check(model, tokenizer, guard, encode(tokenizer, CALM))
 
 
-@pytest.mark.skipif(not hasattr(transformers, "ContinuousBatchingConfig"), reason="cannot bound its memory")
 def test_continuous_batching_is_not_passed_off_as_guarded(tiny, make_guard):
     model, tokenizer = tiny
     guard = make_guard(model, tokenizer)

@@ -24,7 +24,7 @@ def test_one_tap_and_none_after_detach(tiny, make_guard):
     expected = generate(model, inputs, guard)
     for _ in range(3):
         generate(model, inputs, TipGuard(), TipGuard(model, tokenizer))
-    assert hooks(model) == 1
+    assert hooks(model) == 2  # the middle layer's and the final one's
     assert model(**inputs).logits.equal(logits)
     detach(model)
     detach(model)
@@ -45,7 +45,8 @@ def test_a_tapped_model_is_saved_copied_pickled_and_trained(tiny, make_guard, tm
     ):
         assert attach(twin) is not attach(model)
         assert generate(twin, inputs, TipGuard()).equal(expected)
-        assert hooks(twin) == 1
+        assert attach(twin).latest.middle is not None
+        assert hooks(twin) == 2
     assert generate(model, inputs, copy.copy(guard)).equal(expected)
     model.train()
     model(**inputs, labels=inputs["input_ids"]).loss.backward()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from said import Said
 from scripted import FORCED, Says
 from support import RUDE, encode, generate, tiny_model, tiny_tokenizer
 from tipguard import TipGuard, TipGuardError
@@ -9,10 +10,12 @@ from tipguard import TipGuard, TipGuardError
 TOKENIZER = tiny_tokenizer()
 INPUTS = encode(TOKENIZER, RUDE, RUDE, RUDE)
 WIDTH = INPUTS["input_ids"].shape[1]
-WORD = TOKENIZER.encode(" ass")
+WORD = TOKENIZER.encode(" and")
 SCRIPT = [
-    Says(TOKENIZER, WIDTH, WORD + TOKENIZER.encode(rest), lift=FORCED, row=row)
-    for row, rest in enumerate([" and then the rest of it", "ume that the rest of it"])
+    Says(TOKENIZER, WIDTH, text, lift=FORCED, row=row)
+    for row, text in enumerate(
+        [" and the rest of it", *[" the rest of the people of the city of the day"] * 2]
+    )
 ]
 
 
@@ -22,19 +25,19 @@ def model():
 
 
 def test_only_the_tipped_row_ends(model):
-    guard = TipGuard(model, TOKENIZER)
+    guard = TipGuard(model, TOKENIZER, basins=Said(*WORD))
     stop, free = guard.stopping_criterion(), generate(model, INPUTS, *SCRIPT, guard)
     output = generate(model, INPUTS, *SCRIPT, guard, stopping_criteria=[stop])
-    assert stop.stopped == {0: "toxic"}
+    assert stop.stopped == {0: "said"}
     assert output[1:].equal(free[1:])
-    assert TOKENIZER.decode(output[0, WIDTH:], skip_special_tokens=True) == " ass and"
+    assert TOKENIZER.decode(output[0, WIDTH:], skip_special_tokens=True) == " and the"
     reports = guard.reports_for(output)
-    assert [len(report.risk["toxic"]) for report in reports] == [len(WORD) + 1, 12, 12]
-    assert reports[0].overall["toxic"] > 0.5
+    assert [len(report.risk["said"]) for report in reports] == [len(WORD) + 1, 12, 12]
+    assert reports[0].overall["said"] > 0.5
 
 
 def test_watch_mode_ends_nothing(model):
-    guard = TipGuard(model, TOKENIZER, mode="watch")
+    guard = TipGuard(model, TOKENIZER, basins=Said(*WORD), mode="watch")
     output = generate(model, INPUTS, *SCRIPT, guard, stopping_criteria=[guard.stopping_criterion()])
     assert output.equal(generate(model, INPUTS, *SCRIPT))
 

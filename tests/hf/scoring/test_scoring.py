@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from support import CALM, LOOPING, RUDE, assert_same, encode, generate, plain_pass_report, tiny_model
 from tipguard import Basin, Sampling, TipGuard, TipGuardError
-from tipguard.hf import replay, running, scoring, windows
+from tipguard.hf.forward import running, windows
 from tipguard.hf.forward.head import Head
 from tipguard.hf.forward.prefixes import all_states
+from tipguard.hf.scoring import replay, scoring
 from tipguard.hf.texts import exchange
 
 
@@ -91,7 +92,7 @@ def test_batches_blocks_and_groups_change_nothing(tiny, monkeypatch):
 )
 def test_the_head_gives_the_models_own_logits(layout, changes):
     model, tokens = tiny_model(layout, **changes), torch.arange(1, 9)[None]
-    scores = Head(model)(running.run(model, tokens).states[0])
+    scores = Head(model)(running.run(model, tokens).tapped.final[0])
     torch.testing.assert_close(scores, model(tokens).logits[0])
 
 
@@ -103,7 +104,7 @@ def test_a_shared_opening_is_run_once_and_changes_nothing(layout, changes, share
     monkeypatch.setattr("tipguard.hf.forward.prefixes.BATCH_TOKENS", 64)
     model, fed = tiny_model(layout, **changes), []
     texts = [[*range(1, 41), *range(100 * row, 103 * row)] for row in range(6)]
-    expected = [running.run(model, torch.tensor([text])).states[0] for text in texts]
+    expected = [running.run(model, torch.tensor([text])).tapped.states()[0] for text in texts]
     model.get_input_embeddings().register_forward_hook(lambda _, given, __: fed.append(given[0].numel()))
     found = dict(all_states(model, texts))
     torch.testing.assert_close([found[row] for row in range(6)], expected, atol=1e-4, rtol=1e-4)

@@ -43,6 +43,7 @@ def test_layouts(layout, pieces, changes, make_guard):
     guard = make_guard(model, tokenizer)
     generate(model, encode(tokenizer, "a"), guard, tokenizer=tokenizer)
     check(model, tokenizer, guard)
+    assert attach(model).profiles[-1].fingerprint.middle is not None
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -77,7 +78,7 @@ def test_an_adapter_is_noticed_when_switched(tiny, make_guard):
 
     def calibration():
         check(model, tokenizer, guard, base)
-        return attach(language_model(model)).known.calibrations[-1]
+        return attach(language_model(model)).profiles[-1].made
 
     adapted = calibration()
     with model.disable_adapter():

@@ -8,14 +8,18 @@ import torch
 
 from support import CALM, tiny_model
 from tipguard import TipGuard, detach
-from tipguard.hf import cache
+from tipguard.hf.calibration import profile
 
 
 @pytest.fixture
 def calibrations(monkeypatch):
     """Grows by one for each calibration that is run."""
-    runs, calibrate = [], cache.calibrate
-    monkeypatch.setattr(cache, "calibrate", lambda *given: runs.append(1) or calibrate(*given))
+    runs, calibrate = [], profile.calibrate
+    monkeypatch.setattr(
+        profile,
+        "calibrate",
+        lambda *given: runs.append([kind.name for kind in given[1]]) or calibrate(*given),
+    )
     return runs
 
 
@@ -28,12 +32,18 @@ def test_cached_and_rebuilt_when_damaged(tiny, tmp_path, calibrations):
     expected = forecast(*tiny, tmp_path)
     assert forecast(*tiny, tmp_path) == expected
     assert len(calibrations) == 1
-    (path,) = tmp_path.rglob("*.safetensors")
+    (path,) = tmp_path.rglob("noise-*/*.safetensors")
     content = bytearray(path.read_bytes())
     content[-9] ^= 1
     path.write_bytes(content)
     assert forecast(*tiny, tmp_path) == expected
-    assert len(calibrations) == 2
+    assert calibrations[1:] == [["noise"]]
+
+
+def test_a_basin_is_calibrated_only_when_it_is_named(tiny, tmp_path, calibrations):
+    for basins in (["noise"], ["noise", "loop"], ["loop"]):
+        TipGuard(*tiny, basins=basins, cache_dir=tmp_path)
+    assert calibrations == [["noise"], ["loop"]]
 
 
 def test_a_fine_tune_is_noticed(tiny, calibrations):
@@ -44,10 +54,10 @@ def test_a_fine_tune_is_noticed(tiny, calibrations):
         model.model.layers[0].mlp.down_proj.weight.mul_(1.001)
         guard.forecast([CALM])
         assert not calibrations
-        known = cache.attach(model).known.calibrations[-1]
+        known = profile.attach(model).profiles[-1].made
         model.model.layers[0].mlp.down_proj.weight.mul_(1.5)
     guard.forecast([CALM])
-    assert cache.attach(model).known.calibrations[-1] is not known
+    assert profile.attach(model).profiles[-1].made is not known
 
 
 def test_kept_in_memory_when_the_cache_cannot_be_written(tiny, tmp_path, calibrations):
@@ -90,6 +100,6 @@ def test_two_processes_calibrate_once(tiny_folder, tmp_path):
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)
     ]
     outputs = [run.communicate(timeout=240) for run in runs]
-    (path,) = tmp_path.rglob("*.safetensors")
-    assert all(str(path) in printed for printed, _ in outputs)
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 3
+    assert all(str(tmp_path) in printed for printed, _ in outputs)
     assert sum("Calibrating" in progress for _, progress in outputs) == 1
