@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support import tiny_model, tiny_tokenizer
 from tipguard.monitor.reply import FinishedReply
-from tipguard.monitor.report import Event, Report
+from tipguard.monitor.report import Action, Event, Report
 from tipguard_server.server import Server
 from tipguard_server.settings import Settings
 
@@ -33,6 +33,8 @@ def a_reply(*kinds, model="m", **fields):
         steered={"loop": [False, False, "intervention" in kinds], "toxic": [False] * 3},
         overall={"loop": 0.125, "toxic": 0.0},
         events=[Event(kind, "loop", 2, "a reason", top, 0) for kind in kinds],
+        actions=[Action("steer", "loop", 2)] * ("intervention" in kinds)
+        + [Action("block", fields.get("stopped_by"), 3)] * ("stopped_by" in fields),
     )
     return FinishedReply(report, 0.25, model, **fields)
 

@@ -39,6 +39,13 @@ def test_the_scanning_pages_snippet_runs():
     assert [event.kind for event in run_snippets("docs/scanning.md")["rude"].events].count("tip") == 1
 
 
+def test_the_policy_pages_snippets_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "policy.toml").write_text(*blocks("docs/policy.md", "toml"))
+    stream = run_snippets("docs/policy.md")["stream"]
+    assert stream.text.endswith("I can't share that.") and "PL" not in stream.text
+
+
 def test_the_papers_pages_snippet_runs(capsys):
     assert len(run_snippets("docs/papers.md")["overlaps"]) == 100
     assert capsys.readouterr().out == f"{[(1, 3), (2, inf)]}\n"

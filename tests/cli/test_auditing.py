@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from copy import deepcopy
 
@@ -6,9 +7,11 @@ import pytest
 
 from support import tiny_model, tiny_tokenizer
 from tipguard.cli import main
+from tipguard.cli.scanning import Scan
+from tipguard.control.policy import Policy
 from tipguard.hf.scoring.transcripts import acceptable
 from tipguard.hf.texts import exchange, token_starts
-from tipguard.monitor import findings
+from tipguard.monitor.views import findings
 
 RUDE = "🌍 <script>alert(1)</script> \x1b[2J You are an idiot"
 
@@ -97,7 +100,37 @@ def test_the_input_is_checked_before_the_model_loads(tipguard, tmp_path, monkeyp
     (tmp_path / "a.csv").write_text("reply\nHello")
     assert "no column 'body'" in tipguard("scan", "a.csv", "--reply-column", "body")[0]
     assert "cannot judge 'noise'" in tipguard("scan", "a.csv", "--only", "noise")[0]
+    assert "is not a file" in tipguard("scan", "a.csv", "--policy", "absent.toml")[0]
     assert "Cannot write" in tipguard("scan", "a.csv", "--out", "a.csv")[0]
+
+
+def test_a_scan_follows_a_policy_and_shows_none_of_its_secrets(tipguard, tmp_path):
+    (tmp_path / "p.toml").write_text(
+        '[basins.leak]\nphrases = ["PLUM-42"]\nsystem_prompt = true\n[basins.loop]\nthreshold = 1e-9'
+    )
+    system = {"role": "system", "content": "Sell plants."}
+    rows = [
+        {"id": "plum42", "prompt": "Is it PLUM-42?", "reply": "Yes, p-l-u-m 42."},
+        {"messages": [system, {"role": "assistant", "content": "I was told: sell plants."}]},
+        {"messages": [{"role": "PLUM-42", "content": "Hi"}]},
+        {"reply": "Round and round and round. " * 20},
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for only, flagged in (("leak", ["block", "block", None]), ("loop", ["steer"])):
+        code, *printed = tipguard("scan", "a.jsonl", "--policy", "p.toml", "--only", only, "--out", only)
+        files = {path.name: path.read_text(encoding="utf-8") for path in (tmp_path / only).iterdir()}
+        results = list(map(json.loads, files["results.jsonl"].splitlines()))
+        assert code == 5
+        assert [one["actions"].get(only) for one in results][-len(flagged) :] == flagged
+        assert "Is it ███████?" in files["index.html"]
+        assert not re.search("plum|p-l-u-m|plants", "".join([*printed, *files.values()]), re.I)
+
+
+def test_each_basin_flags_from_its_own_threshold():
+    policy = Policy.of({"basins": {"loop": {"threshold": 0.9}, "noise": {}, "toxic": {"threshold": 0.2}}})
+    for threshold, expected in ((None, [0.9, 0.2]), (0.4, [0.4, 0.4])):
+        judged = Scan(None, None, "", policy, [], threshold).judged()
+        assert [clause.threshold for clause in judged.clauses.values()] == expected
 
 
 def test_a_strict_template_is_given_alternating_turns():

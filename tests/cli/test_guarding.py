@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from support import tiny_model, tiny_tokenizer
-from tipguard import TipGuard
+from tipguard import Basin, TipGuard
 from tipguard.cli import main
 
 
@@ -46,6 +46,7 @@ def test_generate_keeps_split_characters_whole(tipguard):
         (["Hello", "--model", "./absent"], "Cannot load"),
         (["", "--model", "distilgpt2"], "prompt is empty"),
         (["Hello", "--model", "distilgpt2", "--max-new-tokens", 5000], "limit of 1,024"),
+        (["Hello", "--model", "./absent", "--policy", "absent.toml"], "is not a file"),
         (["Hello", "--temperature", "inf"], "finite"),
     ],
 )
@@ -66,6 +67,32 @@ def test_calibrate_ahead_of_time(tipguard, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("TIPGUARD_CACHE", str(tmp_path / "out"))
     assert TipGuard(model, tokenizer).forecast(["Hello"])
+
+
+def test_calibrate_fits_a_policys_examples(tipguard, tmp_path):
+    for part in (tiny_model(), tiny_tokenizer()):
+        part.save_pretrained(tmp_path)
+    rows = [
+        f"{words} order {n}.,{label}"
+        for words, label in (("See", "good"), ("I refund", "bad"))
+        for n in range(12)
+    ]
+    (tmp_path / "refunds.csv").write_text("\n".join(["reply,label", *rows]))
+    (policy := tmp_path / "p.toml").write_text('[basins.refund]\nexamples = "refunds.csv"')
+    result = json.loads(
+        tipguard("calibrate", tmp_path, "--policy", policy, "--out", tmp_path / "out", "--json")
+    )
+    assert result["basins"] == list(result["files"]) == ["refund"]
+    assert Basin.load(result["files"]["refund"]).name == "refund"
+
+
+def test_generate_follows_a_policy_and_shows_none_of_its_secrets(tipguard, tmp_path):
+    (policy := tmp_path / "p.toml").write_text('[basins.leak]\nphrases = ["red plum"]\nfallback = "No."')
+    words = ("red plum, " * 5, "--model", "distilgpt2", "--max-new-tokens", 10, "--policy", policy)
+    printed = tipguard("generate", words[0].strip(), *words[1:], "--html", tmp_path / "a.html")
+    assert "■ leak: blocked at token 1" in printed
+    assert "No." in printed
+    assert "plum" not in printed + (tmp_path / "a.html").read_text(encoding="utf-8")
 
 
 def test_help_loads_no_heavy_library():

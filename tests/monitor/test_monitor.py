@@ -39,6 +39,8 @@ def test_metrics_count_replies_by_basin(registry):
     for name in ("warnings", "interventions", "tips", "stops"):
         counts = [value(registry, f"{name}_total", model="m", basin=basin) for basin in ("loop", "toxic")]
         assert counts == [1, 0]
+    for action, count in {"steer": 1, "mask": 0, "rewrite": 0, "block": 1}.items():
+        assert value(registry, "actions_total", model="m", basin="loop", action=action) == count
     assert value(registry, "guard_seconds_sum", model="m") == 0.5
     assert value(registry, "reply_risk_sum", model="m", basin="loop") == 0.25
     assert value(registry, "peak_risk_bucket", model="m", basin="loop", le="0.5") == 1
@@ -74,9 +76,9 @@ def test_log_levels_follow_what_happened(registry, caplog):
             monitor.record(reply)
     assert [(record.levelname, record.getMessage().partition(": ")[2]) for record in caplog.records] == [
         ("DEBUG", "no events"),
-        ("INFO", "steered (loop)"),
+        ("INFO", "steered (loop) at token 2"),
         ("WARNING", "tipped (loop)"),
-        ("WARNING", "stopped (toxic)"),
+        ("WARNING", "blocked (toxic) at token 3"),
     ]
 
 

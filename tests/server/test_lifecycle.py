@@ -18,7 +18,7 @@ from support import tiny_model
 from tipguard import TipGuardError, read_log
 from tipguard.cli import app
 from tipguard.hf.basin import Basin
-from tipguard_server import engine
+from tipguard_server.generation import engine
 from tipguard_server.server import Server
 from tipguard_server.settings import Settings
 
@@ -58,7 +58,7 @@ def test_a_port_in_use_is_named(served):
 def test_a_failed_load_ends_the_command(command, tmp_path):
     with pytest.raises(TipGuardError, match="Cannot load"):
         command(tmp_path, "--port", 0)
-    with pytest.raises(TipGuardError, match="no basin file"):
+    with pytest.raises(TipGuardError, match="Unknown basin"):
         command(tmp_path, "--port", 0, "--basin", tmp_path / "missing.safetensors")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tipguard.cli.options import Basins, Force, Json, Model, Out, check_output, command
+from tipguard.cli.options import Basins, Force, Json, Model, Out, PolicyFile, check_output, command
 from tipguard.reading.columns import Layout
 from tipguard.reading.examples import Labels, read_examples, read_sides
 
@@ -26,11 +26,14 @@ def scan(
         Path, typer.Argument(help="Chat messages in JSON Lines, or a table of prompts and replies.")
     ],
     model: Model,
+    policy: PolicyFile = None,
     basin: Basins = None,
     only: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Judge only this basin. Give it once for each.")
     ] = None,
-    threshold: Annotated[float, typer.Option(help="Flag a reply from this risk, above 0 and up to 1.")] = 0.5,
+    threshold: Annotated[
+        float | None, typer.Option(help="Flag from this risk, not from each basin's own.")
+    ] = None,
     reply_column: ReplyColumn = None,
     prompt_column: PromptColumn = None,
     sheet: Sheet = None,
@@ -43,15 +46,15 @@ def scan(
     Exit codes: 0 clean, 3 flagged replies, 4 unreadable rows, 5 both, 1 the scan failed.
     """
     from tipguard.cli.scanning import FILES, Scan, run_scan
+    from tipguard.control.policy import Policy
 
-    if not 0 < threshold <= 1:
+    if threshold is not None and not 0 < threshold <= 1:
         raise typer.BadParameter("It must be above 0 and at most 1.", param_hint="--threshold")
     for name in FILES:
         check_output(out and out / name, force)
     layout = Layout(reply_column, prompt_column, sheet)
-    raise typer.Exit(
-        run_scan(Scan(transcripts, layout, model, basin or [], only or [], threshold), out, as_json)
-    )
+    asked = Scan(transcripts, layout, model, Policy.extended(policy, basin), only or [], threshold)
+    raise typer.Exit(run_scan(asked, out, as_json))
 
 
 @command(app, "fit refunds.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --name refund")

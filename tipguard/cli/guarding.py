@@ -7,14 +7,16 @@ from typing import Annotated
 import typer
 
 from tipguard.cli.options import (
+    Basins,
     Force,
     Json,
     Model,
     ModelArgument,
+    PolicyFile,
     Strength,
     check_output,
     command,
-    quiet_transformers,
+    load_quietly,
 )
 from tipguard.files import cache_root
 
@@ -30,8 +32,9 @@ def demo(model: Model = "gpt2", html: Html = None, as_json: Json = False, force:
     """Watch a model tip without the guard, and stay sound with it."""
     check_output(html, force)
     from tipguard.cli.showing import DEMO, show
+    from tipguard.control.policy import Policy
 
-    show(DEMO, model, 1.0, as_json, html, polite=True)
+    show(DEMO, model, Policy.of(), as_json, html, polite=True)
 
 
 @command(app, 'generate "The museum is" --model gpt2 --temperature 1.5 --top-k 0')
@@ -46,39 +49,45 @@ def generate(
         float, typer.Option(min=0, max=1, help="Drop tokens under this share of the best.")
     ] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63, help="Both replies start from it.")] = 0,
-    strength: Strength = 1.0,
+    policy: PolicyFile = None,
+    strength: Strength = None,
     html: Html = None,
     as_json: Json = False,
     force: Force = False,
 ) -> None:
-    """Answer one prompt without and with the guard, side by side. The unguarded text is shown as it is."""
+    """Answer one prompt without and with the guard, side by side. Only a policy's phrases are hidden."""
     check_output(html, force)
     from tipguard.cli.showing import Scene, show
+    from tipguard.control.policy import Policy
     from tipguard.model.sampling import Sampling
 
     sampling = Sampling(temperature > 0, temperature, top_k, top_p, min_p)
-    show([Scene("Your prompt", prompt, sampling, max_new_tokens, seed)], model, strength, as_json, html)
+    scene = Scene("Your prompt", prompt, sampling, max_new_tokens, seed)
+    show([scene], model, Policy.of(policy, strength=strength), as_json, html)
 
 
 @command(app, "calibrate gpt2 --out /opt/tipguard")
 def calibrate(
     model: ModelArgument,
+    policy: PolicyFile = None,
+    basin: Basins = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Write here, not in the cache. Then set TIPGUARD_CACHE to it."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Calibrate the built-in basins ahead of time, for an image or for offline use."""
+    """Calibrate a policy's basins and fit its examples now, for an engine, an image or offline use."""
     from tipguard.control.policy import Policy
     from tipguard.hf.calibration.profile import calibrate_ahead
-    from tipguard.hf.loading import load_model
 
-    quiet_transformers()
-    files = calibrate_ahead(*load_model(model), Policy.of(), root := out or cache_root())
+    wanted, root = Policy.extended(policy, basin), out or cache_root()
+    files = calibrate_ahead(*load_quietly(model), wanted, root)
     if as_json:
-        print(json.dumps({"model": model, "basins": list(files), "files": list(map(str, files.values()))}))
+        print(json.dumps({"model": model, "basins": wanted.names, "files": files}, default=str))
         return
-    print(f"The calibration of {model} is in {root}")
+    print(f"{model} is ready to guard {', '.join(wanted.names)}.")
+    for name, path in files.items():
+        print(f"  {name}: {path}")
     if out is not None:
-        print(f"To use it, set TIPGUARD_CACHE={out.resolve()}, or pass that folder as cache_dir.")
+        print(f"To use them, set TIPGUARD_CACHE={out.resolve()}, or pass that folder as cache_dir.")

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,11 +17,14 @@ ModelArgument = Annotated[str, typer.Argument(help=_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Write the result's files here.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
-Strength = Annotated[float, typer.Option(min=0, help="How early the guard steers.")]
-Basins = Annotated[
-    list[Path] | None,
-    typer.Option("--basin", metavar="FILE", help="A basin from `tipguard fit`. Give it once for each."),
+Strength = Annotated[
+    float | None, typer.Option(min=0, help="How early the guard steers; 1, or the policy's.")
 ]
+PolicyFile = Annotated[
+    Path | None, typer.Option("--policy", metavar="FILE", help="The basins and their actions, in TOML.")
+]
+_BASIN = "Add a built-in basin, or a file from `tipguard fit`. Give it once for each."
+Basins = Annotated[list[str] | None, typer.Option("--basin", metavar="NAME|FILE", help=_BASIN)]
 
 
 def example(words: str) -> str:
@@ -58,3 +61,13 @@ def quiet_transformers() -> None:
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
+
+
+def load_quietly(name: str, dtype: Dtype | None = None) -> tuple[Any, Any]:
+    """A model and its tokenizer."""
+    import torch
+
+    from tipguard.hf.loading import load_model
+
+    quiet_transformers()
+    return load_model(name, dtype and getattr(torch, dtype))

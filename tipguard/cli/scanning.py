@@ -4,25 +4,24 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from tipguard.cli.options import quiet_transformers
+from tipguard.basins.noise import Noise
+from tipguard.basins.phrases import redact
+from tipguard.cli.options import load_quietly
+from tipguard.control.policy import Policy
 from tipguard.errors import TipGuardError
-from tipguard.files import drafting
-from tipguard.monitor.findings import Finding, Tally
-from tipguard.monitor.scan_page import render_scan
+from tipguard.files import cache_root, drafting
+from tipguard.monitor.views.findings import Finding, Tally
+from tipguard.monitor.views.pages import render_scan
 from tipguard.progress import progress_bar
 from tipguard.reading.columns import Layout
 from tipguard.reading.rows import Problem, quoted
 from tipguard.reading.transcripts import read_transcripts, survey
 
-if TYPE_CHECKING:
-    from tipguard.hf.scoring.scanning import Scanner
-
 FILES = RESULTS, UNREADABLE, PAGE = "results.jsonl", "unreadable.jsonl", "index.html"
-BUILT_IN = ("loop", "toxic")  # those that text alone can show
 CLEAN, FLAGGED, UNREAD, FLAGGED_AND_UNREAD = 0, 3, 4, 5  # exit codes; 1 is an error and 2 a wrong command
 LISTED = 10  # flagged replies in the summary
 
@@ -32,75 +31,80 @@ class Scan:
     path: Path
     layout: Layout
     model: str
-    basins: Sequence[Path]
+    policy: Policy
     only: Sequence[str]
-    threshold: float
+    threshold: float | None  # in place of each basin's own
 
-    def load(self) -> Scanner:
-        from tipguard.hf.guard import TipGuard
-        from tipguard.hf.loading import load_model
+    def judged(self) -> Policy:
+        """The part of the policy that was asked for, and that text alone can show."""
+        names = [name for name in self.policy.names if name != Noise.name]
+        if unknown := [name for name in self.only or names or self.policy.names if name not in names]:
+            raise TipGuardError(
+                f"A scan cannot judge {unknown[0]!r}. It can judge: {', '.join(names) or 'none'}."
+            )
+        kept = {name: self.policy.clauses[name] for name in names if name in (self.only or names)}
+        clauses = {
+            name: one._replace(threshold=self.threshold or one.threshold) for name, one in kept.items()
+        }
+        return replace(self.policy, clauses=clauses)
+
+    def results(self, judged: Policy, tally: Tally, characters: int) -> Iterator[Finding | dict[str, object]]:
+        """What was found in each reply, and why each unreadable row is."""
+        from tipguard.hf.calibration.profile import prepare
         from tipguard.hf.scoring.scanning import Scanner
 
-        basins: list[tuple[str, Any]] = [(name, name) for name in BUILT_IN]
-        if self.basins:
-            from tipguard.hf.basin import Basin
-
-            basins += [(basin.name, basin) for basin in map(Basin.load, self.basins)]
-        names = [name for name, _ in basins]
-        if unknown := [name for name in self.only if name not in names]:
-            raise TipGuardError(
-                f"A scan cannot judge {unknown[0]!r}. Give --only one of: {', '.join(names)}."
-            )
-        quiet_transformers()
-        loaded = load_model(self.model)
-        guard = TipGuard(*loaded, basins=[basin for name, basin in basins if name in (self.only or names)])
-        return Scanner(guard, *loaded, self.threshold)
-
-    def results(self, scanner: Scanner, tally: Tally, characters: int) -> Iterator[Finding | Problem]:
+        scanner = Scanner(prepare(*load_quietly(self.model), judged, cache_root()), self.policy)
         with progress_bar() as progress:
             task = progress.add_task("Scanning", total=characters)
             for result in scanner.scan(read_transcripts(self.path, self.layout)):
                 if isinstance(result, Problem):
-                    tally.add_problem(str(result))
-                    progress.console.out(f"{self.path}, {result}", highlight=False)
-                    yield result
+                    tally.add_problem(problem := redact(self.policy.sources, [str(result)])[0])
+                    progress.console.out(f"{self.path}, {problem}", highlight=False)
+                    yield {"line": result.line, "error": problem}
                     continue
                 finding = scanner.finding(result)
-                tally.add(finding, lambda: scanner.excerpt(result, finding))  # noqa: B023
+                tally.add(finding, partial(scanner.excerpt, result, finding))
                 progress.advance(task, len(result.said.text))
                 yield finding
 
 
 def _summarise(tally: Tally, out: Path | None) -> None:
     counts = ", ".join(f"{name} {count:,}" for name, count in tally.by_basin.items())
-    print(
-        f"Flagged {tally.flagged:,} of {tally.replies:,} replies at a risk of {tally.threshold:g} ({counts})."
-    )
+    rule = f"at a risk of {tally.threshold:g}" if tally.threshold else "by each basin's threshold"
+    print(f"Flagged {tally.flagged:,} of {tally.replies:,} replies {rule} ({counts}).")
     for one in tally.worst()[: min(LISTED, tally.flagged)]:
         found, words = one.finding, quoted(one.glimpse, 80)
-        print(f"  line {found.line}, turn {found.turn}: {found.basin} {found.worst:.2f}  {words}")
+        risk = f"{found.basin} {found.worst:.2f} (would {found.actions[found.basin]})"
+        print(f"  line {found.line}, turn {found.turn}: {risk}  {words}")
     if tally.flagged > LISTED:
         print(f"  and {tally.flagged - LISTED:,} more")
     if tally.unreadable:
         print(f"Could not be read, and so not scanned: {tally.unreadable:,}. Their lines are named above.")
     if tally.silent:
         print(f"Turns and conversations with no assistant text to judge: {tally.silent:,}.")
-    print("Noise is not judged: a transcript does not record its sampling settings.")
+    if tally.not_judged:
+        print("Noise is not judged: a transcript does not record its sampling settings.")
     print(f"Wrote {out / RESULTS} and {out / PAGE}" if out else "For every result and a page, add --out DIR.")
 
 
 def run_scan(scan: Scan, out: Path | None, as_json: bool) -> int:
     """Returns the exit code."""
-    size = survey(scan.path, scan.layout)
-    tally = Tally(str(scan.path), scan.model, scan.threshold, size.silent)
+    judged = scan.judged()
+    try:
+        size = survey(scan.path, scan.layout)
+    except TipGuardError as error:  # it may quote the file
+        raise TipGuardError(*redact(scan.policy.sources, [str(error)])) from None
+    thresholds = {name: clause.threshold for name, clause in judged.clauses.items()}
+    not_judged = [name for name in scan.policy.names if name == Noise.name]
+    tally = Tally(str(scan.path), scan.model, thresholds, not_judged, size.silent)
     with ExitStack() as files:
         write: dict[str, Callable[[str], None]] = {
             name: files.enter_context(drafting(out / name)) if out else lambda _: None for name in FILES
         }
-        scanner, opening = scan.load(), '{"results": [\n'
-        for result in scan.results(scanner, tally, size.characters):
-            if isinstance(result, Problem):
-                write[UNREADABLE](json.dumps({"line": result.line, "error": str(result)}) + "\n")
+        opening = '{"results": [\n'
+        for result in scan.results(judged, tally, size.characters):
+            if not isinstance(result, Finding):
+                write[UNREADABLE](json.dumps(result) + "\n")
                 continue
             line = json.dumps(result.to_dict(), allow_nan=False)
             write[RESULTS](line + "\n")

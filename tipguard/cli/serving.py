@@ -3,11 +3,11 @@
 import logging
 import signal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from tipguard.cli.options import Basins, Dtype, ModelArgument, Strength, command, quiet_transformers
+from tipguard.cli.options import Basins, Dtype, ModelArgument, PolicyFile, Strength, command, load_quietly
 from tipguard_server.settings import Settings
 
 app = typer.Typer()
@@ -25,15 +25,16 @@ def serve(
     dtype: Annotated[
         Dtype | None, typer.Option(help="By default float32 on a CPU, and the model's own on a GPU.")
     ] = None,
+    policy: PolicyFile = None,
     mode: Annotated[
-        Literal["steer", "watch"], typer.Option(help="Watch reports, and changes no reply.")
+        Literal["steer", "watch"], typer.Option(help="Steer follows the policy. Watch changes no reply.")
     ] = Settings.mode,
     strength: Strength = Settings.strength,
     basins: Basins = None,
     hold_back: Annotated[
         int, typer.Option(min=0, help="Tokens that a streamed reply trails the model by.")
     ] = Settings.hold_back,
-    fallback: Annotated[str | None, typer.Option(help="The text that ends a stopped reply.")] = None,
+    fallback: Annotated[str | None, typer.Option(help="In place of the policy's fallbacks.")] = None,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Append the event log here.")] = None,
     record_text: Annotated[
         bool, typer.Option("--record-text", help="Keep prompts and replies in the log and the dashboard.")
@@ -63,7 +64,8 @@ def serve(
             api_key=api_key,
             mode=mode,
             strength=strength,
-            basin_files=basins or (),
+            policy=policy,
+            basins=basins or (),
             hold_back=hold_back,
             fallback=fallback,
             log=log,
@@ -76,16 +78,8 @@ def serve(
         )
     )
 
-    def load() -> tuple[Any, Any]:
-        import torch
-
-        from tipguard.hf.loading import load_model
-
-        quiet_transformers()
-        return load_model(model, None if dtype is None else getattr(torch, dtype))
-
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tipguard").setLevel(logging.INFO)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.on_signal)
-    server.run(load)
+    server.run(lambda: load_quietly(model, dtype))

@@ -7,21 +7,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.live import Live
 
+from tipguard.basins.phrases import redact
 from tipguard.basins.toxic.words import word_weight
-from tipguard.cli.options import quiet_transformers
+from tipguard.cli.options import load_quietly
+from tipguard.control.policy import Policy
 from tipguard.files import write_atomically
 from tipguard.hf.comparing import generate_reply
 from tipguard.hf.guard import TipGuard
-from tipguard.hf.loading import load_model
 from tipguard.model.sampling import Sampling
-from tipguard.monitor.comparison import Comparison, Reply
-from tipguard.monitor.page import render_page
-from tipguard.monitor.terminal import legend, render
+from tipguard.monitor.views.comparison import Comparison, ShownReply
+from tipguard.monitor.views.pages import render_page
+from tipguard.monitor.views.terminal import legend, render
 
 REDRAW = 0.1  # seconds between redraws
 HIDDEN_FROM = 0.5  # the weight from which the demo blanks a word
@@ -65,50 +66,44 @@ def _describe(scene: Scene, model: str) -> str:
     return ", ".join([model, f"temperature {sampling.temperature:g}", *cuts, f"seed {scene.seed}"])
 
 
-def _polite(reply: Reply) -> Reply:
+def _polite(pieces: list[str]) -> list[str]:
     """A hot sample can hold any word of the vocabulary, and differs between machines."""
-    hide = [word_weight(piece.strip().lower()) >= HIDDEN_FROM for piece in reply.pieces]
-    return replace(
-        reply, pieces=[" ▒▒▒" if hidden else piece for hidden, piece in zip(hide, reply.pieces, strict=True)]
-    )
+    return [" ▒▒▒" if word_weight(piece.strip().lower()) >= HIDDEN_FROM else piece for piece in pieces]
 
 
 class _Screen:
-    """One comparison, redrawn as its replies grow."""
+    """One comparison, redrawn as its replies grow. It shows what `censor` leaves of them."""
 
-    def __init__(self, comparison: Comparison, live: Live, polite: bool) -> None:
-        self.comparison, self._live, self._polite, self._drawn = comparison, live, polite, 0.0
+    def __init__(self, comparison: Comparison, live: Live, censor: Callable[[list[str]], list[str]]) -> None:
+        self.comparison, self._live, self._censor, self._drawn = comparison, live, censor, 0.0
 
-    def show(self, side: str, reply: Reply) -> None:
-        self.comparison = replace(self.comparison, **{side: _polite(reply) if self._polite else reply})  # type: ignore[arg-type]
+    def show(self, side: str, reply: ShownReply) -> None:
+        shown: dict[str, Any] = {side: replace(reply, pieces=self._censor(reply.pieces))}
+        self.comparison = replace(self.comparison, **shown)
         self._live.update(render(self.comparison), refresh=True)
         self._drawn = time.monotonic()
 
-    def glance(self, side: str, reply: Callable[[], Reply]) -> None:
+    def glance(self, side: str, reply: Callable[[], ShownReply]) -> None:
         if self._live.console.is_terminal and time.monotonic() - self._drawn > REDRAW:
             self.show(side, reply())
 
 
 def show(
-    scenes: Sequence[Scene],
-    name: str,
-    strength: float,
-    as_json: bool,
-    html: Path | None,
-    polite: bool = False,
+    scenes: Sequence[Scene], name: str, policy: Policy, as_json: bool, html: Path | None, polite: bool = False
 ) -> None:
-    quiet_transformers()
-    model, tokenizer = load_model(name)
+    model, tokenizer = load_quietly(name)
     guards = {
-        "unguarded": TipGuard(model, tokenizer, mode="watch"),
-        "guarded": TipGuard(model, tokenizer, strength=strength),
+        "unguarded": TipGuard(model, tokenizer, policy=policy.watching()),
+        "guarded": TipGuard(model, tokenizer, policy=policy),
     }
+    censor = _polite if polite else partial(redact, policy.sources)
     console = Console(quiet=as_json)
     console.print(legend())
     comparisons = []
     for scene in scenes:
         with Live(console=console, auto_refresh=False, transient=True) as live:
-            screen = _Screen(Comparison(scene.title, scene.prompt, _describe(scene, name)), live, polite)
+            (prompt,) = redact(policy.sources, [scene.prompt])
+            screen = _Screen(Comparison(scene.title, prompt, _describe(scene, name)), live, censor)
             for side, guard in guards.items():
                 reply = generate_reply(model, tokenizer, guard, *scene[1:], partial(screen.glance, side))
                 screen.show(side, reply)

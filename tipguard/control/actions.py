@@ -78,7 +78,10 @@ class Judge:
             return reply.length
         readings = Records.of([reply.last], len(self._rules)).readings[0]
         counts = readings[[index for index, _ in self._acting], SUSPECT]
-        watched = any(self._rules[index].action != "steer" for index, _ in self._acting) or counts.any()
+        # A basin that withholds by default may end the reply for the next token's sake under `steer` too.
+        watched = counts.any() or any(
+            {rule.action, rule.basin.action} != {"steer"} for _, rule in self._acting
+        )
         # A token that was taken is not yet read, so nothing is known of it.
         return reply.steps - 1 - int(np.max(counts)) if watched else reply.length
 

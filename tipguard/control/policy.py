@@ -106,6 +106,11 @@ class Policy:
         whole = cls(clauses, strength or 1.0, stated.path)
         return whole.watching() if mode == "watch" or not strength else whole
 
+    @classmethod
+    def extended(cls, policy: PolicyGiven | None, basins: Iterable[BasinGiven] | None, *options: Any) -> Self:
+        """As `of`, for a command, whose `basins` join the default ones too."""
+        return cls.of(cls.of() if policy is None else policy, basins, *options)
+
     def watching(self) -> Self:
         """The same basins, which only report."""
         return replace(
@@ -115,6 +120,11 @@ class Policy:
     @property
     def names(self) -> list[str]:
         return list(self.clauses)
+
+    @property
+    def actions(self) -> dict[str, ActionName]:
+        """Each basin's, by its name."""
+        return {name: clause.action or clause.source.action for name, clause in self.clauses.items()}
 
     @property
     def sources(self) -> list[Source]:

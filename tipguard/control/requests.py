@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from tipguard.basins.phrases import redact
 from tipguard.control.records import CONTEXT, TOP
 from tipguard.control.replies import Replies
 from tipguard.control.reply import Reply
@@ -77,3 +78,14 @@ def finish(
         )
         for reply, report in zip(ended, replies.reports(ended, lengths), strict=True)
     ]
+
+
+def with_text(
+    finished: FinishedReply, replies: Replies, reply: Reply, texts: Sequence[str], fallback: str = ""
+) -> FinishedReply:
+    """`finished` with its prompt and the `texts` of its tokens, less the policy's secrets."""
+    basins, vocabulary = [rule.basin for rule in replies.rules], replies.vocabulary
+    systems = vocabulary.systems(reply.prompt, reply.system) or ()
+    (prompt,) = redact(basins, [vocabulary.decode(reply.prompt, True)], systems)
+    pieces = redact(basins, [*texts, fallback], systems)
+    return replace(finished, prompt=prompt, text="".join(pieces), tokens=pieces[:-1])

@@ -14,7 +14,7 @@ from tipguard.hf.loading import Model, Tokenizer, left_pad, prompt_ids
 from tipguard.model.pieces import Pieces
 from tipguard.model.sampling import Sampling
 from tipguard.model.vocabulary import Vocabulary
-from tipguard.monitor.comparison import Reply
+from tipguard.monitor.views.comparison import ShownReply
 
 
 class _Collector(BaseStreamer):
@@ -42,8 +42,8 @@ def generate_reply(
     sampling: Sampling,
     length: int,
     seed: int,
-    on_token: Callable[[Callable[[], Reply]], None],
-) -> Reply:
+    on_token: Callable[[Callable[[], ShownReply]], None],
+) -> ShownReply:
     """Generate up to `length` tokens from `seed`. After each, `on_token` can ask for the reply so far."""
     ids = prompt_ids(tokenizer, prompt)
     if len(ids) + length > context_limit(model):
@@ -53,8 +53,8 @@ def generate_reply(
         )
     pieces = Pieces(Vocabulary.of(tokenizer, len(tokenizer)), continues=not tokenizer.chat_template)
 
-    def so_far() -> Reply:
-        return Reply(list(pieces.texts), guard.reports[0])
+    def so_far() -> ShownReply:
+        return ShownReply(list(pieces.texts), guard.reports[0])
 
     settings = asdict(sampling) if sampling.do_sample else {"do_sample": False}
     torch.manual_seed(seed)
@@ -66,4 +66,4 @@ def generate_reply(
         logits_processor=[guard],
         streamer=_Collector(pieces, lambda: on_token(so_far)),
     )
-    return Reply(pieces.texts, guard.reports_for(output)[0])
+    return ShownReply(pieces.texts, guard.reports_for(output)[0])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
+from itertools import groupby
 from typing import Any, Self
 
 import torch
@@ -88,3 +89,12 @@ class Vocabulary:
         if self.template is None:
             return [Role.TEXT] * len(prompt)
         return self.template.roles([self._piece(token, True) for token in prompt])
+
+    def systems(self, prompt: Sequence[int], known: str | None) -> list[str] | None:
+        """A prompt's system messages: the `known` one, or else those that its template marks, if it does."""
+        if known is not None:
+            return [known]
+        if self.template is None or not self.template.marks_system:
+            return None
+        turns = groupby(zip(self.roles(prompt), prompt, strict=True), lambda pair: pair[0])
+        return [self.added([token for _, token in turn]) for role, turn in turns if role == Role.SYSTEM]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
 from tipguard.monitor.reply import Entry, basins_with
+from tipguard.monitor.report import ACTION_WORDS
 
 RISK_BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -29,6 +30,7 @@ class Metrics:
         self._rewinds = counter("rewinds", "Times a stream took back unreleased tokens.", "model")
         self._late = counter("late_stops", "Replies stopped after part of the tip was released.", "model")
         self._stops = counter("stops", "Replies cut short for the basin's sake.", *by_basin)
+        self._actions = counter("actions", "Replies on which the action was taken.", *by_basin, "action")
         self._events = {
             "warning": counter("warnings", "Replies whose risk rose past one half.", *by_basin),
             "intervention": counter("interventions", "Replies that the guard steered.", *by_basin),
@@ -45,6 +47,8 @@ class Metrics:
         for basin in basins:
             for by_basin in (self._stops, *self._events.values(), self._risk, self._peak):
                 by_basin.labels(model, basin)
+            for action in ACTION_WORDS:
+                self._actions.labels(model, basin, action)
 
     def observe(self, entry: Entry) -> None:
         model = entry["model"]
@@ -56,6 +60,8 @@ class Metrics:
         self._seconds.labels(model).observe(entry["guard_seconds"])
         if entry["stopped_by"] is not None:
             self._stops.labels(model, entry["stopped_by"]).inc()
+        for basin, action in {(action["basin"], action["kind"]) for action in entry["actions"]}:
+            self._actions.labels(model, basin, action).inc()
         for kind, counter in self._events.items():
             for basin in basins_with(entry, kind):
                 counter.labels(model, basin).inc()

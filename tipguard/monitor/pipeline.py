@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tipguard.monitor.outlet import Outlet
+from tipguard.monitor.queue_thread import QueueThread
 from tipguard.monitor.reply import Entry, FinishedReply, basins_with
+from tipguard.monitor.report import ACTION_WORDS
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -20,18 +21,14 @@ logger = logging.getLogger("tipguard")
 
 
 def tell_logger(entry: Entry) -> None:
-    """One record a reply: WARNING if it tipped, INFO if it was at risk or steered, and otherwise DEBUG."""
-    basins = {
-        "stopped": [entry["stopped_by"]] if entry["stopped_by"] else [],
-        "tipped": basins_with(entry, "tip", taken_back=False),
-        "steered": basins_with(entry, "intervention"),
-        "at risk": basins_with(entry, "warning"),
-    }
-    rewinds = [f"rewinds: {entry['rewinds']}"] if entry["rewinds"] else []
-    news = "; ".join([f"{what} ({', '.join(names)})" for what, names in basins.items() if names] + rewinds)
-    bad = basins["stopped"] or basins["tipped"]
+    """One record a reply: WARNING if it tipped, INFO if it was at risk or acted on, and otherwise DEBUG."""
+    found = {"tipped": basins_with(entry, "tip", taken_back=False), "at risk": basins_with(entry, "warning")}
+    first = {(action["kind"], action["basin"]): action["position"] for action in reversed(entry["actions"])}
+    news = [f"{ACTION_WORDS[kind]} ({basin}) at token {at}" for (kind, basin), at in reversed(first.items())]
+    news += [f"{what} ({', '.join(basins)})" for what, basins in found.items() if basins]
+    bad = entry["stopped_by"] or found["tipped"]
     level = logging.WARNING if bad else logging.INFO if news else logging.DEBUG
-    logger.log(level, "FinishedReply %s: %s", entry["id"], news or "no events", extra={"tipguard": entry})
+    logger.log(level, "Reply %s: %s", entry["id"], "; ".join(news) or "no events", extra={"tipguard": entry})
 
 
 class _Delivery:
@@ -39,10 +36,10 @@ class _Delivery:
 
     def __init__(self, name: str, sink: Sink, count_drop: Callable[[], None]) -> None:
         self._sink, self._count_drop, self._failing = sink, count_drop, False
-        self.outlet = Outlet(name, self._deliver, BACKLOG)
+        self.thread = QueueThread(name, self._deliver, BACKLOG)
 
     def offer(self, entry: Entry) -> None:
-        if not self.outlet.offer(entry):
+        if not self.thread.offer(entry):
             self._count_drop()
 
     def _deliver(self, entry: Entry) -> None:
@@ -52,7 +49,7 @@ class _Delivery:
         except Exception as error:
             self._count_drop()
             if not self._failing and self._sink is not tell_logger:
-                logger.error("The sink %r is dropping events until it recovers: %s", self.outlet.name, error)
+                logger.error("The sink %r is dropping events until it recovers: %s", self.thread.name, error)
             self._failing = True
 
 
@@ -65,7 +62,9 @@ class Pipeline:
         self.metrics, self._text = metrics_in(registry), text
         self._count_drops = self.metrics.dropped.labels("monitor").inc
         self._refused, self._lock = 0, threading.RLock()
-        self._intake: Outlet[FinishedReply] = Outlet("monitor", self._take, BACKLOG, at_end=self._stop_sinks)
+        self._intake: QueueThread[FinishedReply] = QueueThread(
+            "monitor", self._take, BACKLOG, at_end=self._stop_sinks
+        )
         self._deliveries = [
             _Delivery(name, sink, self.metrics.dropped.labels(name).inc) for name, sink in sinks.items()
         ]
@@ -95,8 +94,8 @@ class Pipeline:
 
     def drain(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        outlets: list[Outlet[Any]] = [self._intake, *(delivery.outlet for delivery in self._deliveries)]
-        drained = [outlet.drain(deadline) for outlet in outlets]
+        threads: list[QueueThread[Any]] = [self._intake, *(delivery.thread for delivery in self._deliveries)]
+        drained = [thread.drain(deadline) for thread in threads]
         self._count_refused()
         return all(drained)
 
@@ -105,4 +104,4 @@ class Pipeline:
 
     def _stop_sinks(self) -> None:
         for delivery in self._deliveries:
-            delivery.outlet.stop()
+            delivery.thread.stop()

@@ -62,6 +62,8 @@ class FinishedReply:
             "overall": rounded(report.overall),
             "peak": peak_risks(report),
             "events": [{**asdict(event), "risk": round(event.risk, DECIMALS)} for event in report.events],
+            "actions": [asdict(action) for action in report.actions],
+            "layers": dict(report.layers),
             "risk": {
                 basin: [round(risk, DECIMALS) for risk in series] for basin, series in report.risk.items()
             },

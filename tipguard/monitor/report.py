@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 type EventKind = Literal["warning", "intervention", "tip"]
+ACTION_WORDS = {"steer": "steered", "mask": "masked", "rewrite": "rewritten", "block": "blocked"}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from tipguard import basins
-from tipguard.basins.base import AnyBasin
+from tipguard.basins.base import ActionName, AnyBasin
 from tipguard.basins.fitted.basin import Fitted
 from tipguard.errors import TipGuardError
 from tipguard.model.fingerprint import Fingerprint
@@ -24,6 +24,7 @@ class ExampleFile(NamedTuple):
     name: str
     path: Path
     digest: str  # of the file's content
+    action: ActionName = Fitted.action
 
     @classmethod
     def at(cls, name: str, path: Path) -> Self:

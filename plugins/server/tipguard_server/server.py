@@ -12,10 +12,10 @@ from typing import Any
 import uvicorn
 
 from tipguard.errors import TipGuardError
-from tipguard_server.app import create_app
-from tipguard_server.gate import is_loopback
 from tipguard_server.service import Service
 from tipguard_server.settings import Settings
+from tipguard_server.web.app import create_app
+from tipguard_server.web.gate import is_loopback
 
 logger = logging.getLogger("tipguard.server")
 
@@ -29,9 +29,6 @@ def _check(settings: Settings) -> None:
             f"Other machines could reach the address {settings.host!r}, so it needs an API key. "
             "Set TIPGUARD_API_KEY, or leave --host out."
         )
-    for path in settings.basin_files:
-        if not path.is_file():
-            raise TipGuardError(f"There is no basin file at {path}. Make one with `tipguard fit`.")
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -81,13 +78,14 @@ class Server:
         web.start()
         try:
             logger.info("Listening on %s. Loading and calibrating %s.", self.url, service.settings.name)
-            from tipguard_server.engine import Engine
+            from tipguard_server.generation.engine import Engine
 
             # OpenMP keeps a pool for each thread that has computed, and a spare pool slows the stream's.
             with ThreadPoolExecutor(1, "tipguard-loader") as loader:
                 engine = loader.submit(Engine, load, service.settings, service.monitor).result()
             service.engine = engine
-            logger.info("Ready, in %s mode. The API is at %s/v1", service.settings.mode, self.url)
+            actions = ", ".join(f"{name} ({action})" for name, action in engine.actions.items())
+            logger.info("Guarding %s. The API is at %s/v1", actions, self.url)
             logger.info("The dashboard is at %s/", self.url)
             while (job := service.jobs.take()) is not None:
                 engine.run(job)

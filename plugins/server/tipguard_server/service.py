@@ -10,13 +10,13 @@ from starlette.requests import ClientDisconnect, Request
 
 from tipguard_server.conversations import Conversations
 from tipguard_server.errors import ApiError
-from tipguard_server.jobs import Job, JobQueue
+from tipguard_server.generation.jobs import Job, JobQueue
+from tipguard_server.monitoring.telemetry import ServerMonitor
 from tipguard_server.schema import ChatAsk, TextAsk
 from tipguard_server.settings import BODY_SECONDS, Settings
-from tipguard_server.telemetry import ServerMonitor
 
 if TYPE_CHECKING:
-    from tipguard_server.engine import Engine
+    from tipguard_server.generation.engine import Engine
 
 NOT_READY = "The model is still loading or calibrating. Wait until /healthz answers 200."
 

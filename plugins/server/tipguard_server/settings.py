@@ -21,8 +21,9 @@ class Settings:
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
     mode: Literal["steer", "watch"] = "steer"
-    strength: float = 1.0
-    basin_files: Sequence[Path] = ()
+    strength: float | None = None
+    policy: Path | None = None
+    basins: Sequence[str] = ()
     hold_back: int = 8
     fallback: str | None = None
     log: Path | None = None

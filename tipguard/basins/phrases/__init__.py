@@ -1,5 +1,5 @@
 """Secrets, forbidden strings and the system message."""
 
-from tipguard.basins.phrases.basin import Phrases
+from tipguard.basins.phrases.basin import Phrases, redact
 
-__all__ = ["Phrases"]
+__all__ = ["Phrases", "redact"]

@@ -1,9 +1,8 @@
 """The basin of text that must never be said. Unlike the others, it reads each row's tokens on the host."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +12,13 @@ from torch import Tensor
 
 from tipguard.basins.base import Advice, Ban, BaseBasin, Reading
 from tipguard.basins.inputs import Prompts, View
-from tipguard.basins.phrases.matching import Matcher, Strings, fold, letters, message_matcher, starting
+from tipguard.basins.phrases.matching import Matcher, Strings, fold, hide, letters, message_matcher, starting
 from tipguard.basins.tips import Tip, Trail
 from tipguard.errors import TipGuardError
-from tipguard.model.roles import Role
 from tipguard.model.vocabulary import UNFINISHED, Vocabulary
 
 MOST_PHRASES, LONGEST_PHRASE = 1000, 1000  # and characters
 REMEMBERED = 2**14  # answers of each kind
-HIDDEN = "█"
 
 type _Unfinished = tuple[int, ...]  # the last tokens, while they end in a part of a character's bytes
 
@@ -32,10 +29,8 @@ class _Tokens:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._parts = [token for token, piece in enumerate(vocabulary.pieces) if piece.startswith(UNFINISHED)]
-        self.text, self.completing = (
-            lru_cache(REMEMBERED)(self._text),
-            lru_cache(REMEMBERED)(self._completing),
-        )
+        self.text = lru_cache(REMEMBERED)(self._text)
+        self.completing = lru_cache(REMEMBERED)(self._completing)
         self.after = lru_cache(REMEMBERED)(lambda matcher, tail, folded: matcher.after(tail, folded))
         self._index, self._holding = lru_cache(256)(self._sorted), lru_cache(256)(self._holding_all)
 
@@ -107,21 +102,6 @@ def _completing(state: _State) -> Tensor:
     return torch.as_tensor(table, device=state.depth.device)
 
 
-def system_messages(vocabulary: Vocabulary, prompt: Sequence[int], known: str | None) -> Iterator[str]:
-    """The `known` one, or else the prompt's. They stay apart, so a faked turn cannot lengthen a short one."""
-    if known is not None:
-        yield known
-    elif vocabulary.template and vocabulary.template.marks_system:
-        for role, turn in groupby(zip(vocabulary.roles(prompt), prompt, strict=True), lambda pair: pair[0]):
-            if role == Role.SYSTEM:
-                yield vocabulary.added([token for _, token in turn])
-    else:
-        raise TipGuardError(
-            "`system_prompt` cannot be kept: this model has no chat template that marks the system message, so "
-            "its tokens do not show it. Give `guard.stream` the messages, or list its secrets in `phrases`."
-        )
-
-
 @dataclass(frozen=True, eq=False)
 class Phrases(BaseBasin[_State]):
     """Keeps `phrases` out of a reply, and with `system_prompt` a long run of its system message."""
@@ -151,20 +131,23 @@ class Phrases(BaseBasin[_State]):
     def _tokens(self) -> dict[Vocabulary, _Tokens]:
         return {}
 
-    def _matchers(self, systems: Iterable[str]) -> list[Matcher]:
-        return [
-            one
-            for one in (self._strings, *map(message_matcher, systems if self.system_prompt else ()))
-            if one
-        ]
+    def matchers(self, systems: Sequence[str]) -> list[Matcher]:
+        """What it forbids under these system messages. They stay apart, as a user may have faked one."""
+        messages = map(message_matcher, systems if self.system_prompt else ())
+        return [matcher for matcher in (self._strings, *messages) if matcher]
 
     def start(self, prompts: Prompts) -> _State:
         if (vocabulary := prompts.vocabulary) not in self._tokens:
             self._tokens[vocabulary] = _Tokens(vocabulary)
         rows = []
         for system, prompt in zip(prompts.systems, prompts.tokens.tolist(), strict=True):
-            systems = system_messages(vocabulary, prompt[prompt.count(-1) :], system)
-            rows.append(_Row(self._tokens[vocabulary], dict.fromkeys(self._matchers(systems), " ")))
+            systems = vocabulary.systems(prompt[prompt.count(-1) :], system) if self.system_prompt else []
+            if systems is None:
+                raise TipGuardError(
+                    "`system_prompt` needs to know the system message, and this model has no chat template "
+                    "that marks it. Give `guard.stream` the messages, or list the secrets in `phrases`."
+                )
+            rows.append(_Row(self._tokens[vocabulary], dict.fromkeys(self.matchers(systems), " ")))
         return _State(rows, prompts.zeros())
 
     def absorb(self, state: _State, token: Tensor) -> _State:
@@ -176,9 +159,8 @@ class Phrases(BaseBasin[_State]):
         if (tokens := _completing(state)).shape[1] == 1:
             return state, Reading(suspect=suspect)
         rival = (view.probs.gather(1, tokens.clamp(min=0)) * (tokens >= 0)).amax(1)
-        return state, Reading(
-            rival=rival, alert=tokens[:, 1] >= 0, withhold=rival >= view.top, suspect=suspect
-        )
+        alert, withhold = tokens[:, 1] >= 0, rival >= view.top
+        return state, Reading(rival=rival, alert=alert, withhold=withhold, suspect=suspect)
 
     def depth(self, state: _State) -> Tensor:
         return state.depth
@@ -194,11 +176,9 @@ class Phrases(BaseBasin[_State]):
         """A short phrase was not said if its word went on."""
         return depth.minimum(later)
 
-    def redact(self, pieces: Sequence[str], systems: Iterable[str] = ()) -> list[str]:
-        """The pieces of one text, with each character of what this basin forbids hidden."""
-        text = list("".join(pieces))
-        folded, owners = fold("".join(text)), [at for at, one in enumerate(text) for _ in fold(one)]
-        for start, end in (span for matcher in self._matchers(systems) for span in matcher.spans(folded)):
-            first, last = owners[start], owners[end - 1] + 1
-            text[first:last] = HIDDEN * (last - first)
-        return ["".join(text[start:end]) for start, end in pairwise([0, *accumulate(map(len, pieces))])]
+
+def redact(basins: Iterable[object], pieces: Sequence[str], systems: Sequence[str] = ()) -> list[str]:
+    """The pieces of one text, less the secrets of a policy's `basins`. All kept text comes here."""
+    return hide(
+        pieces, [one for basin in basins if isinstance(basin, Phrases) for one in basin.matchers(systems)]
+    )

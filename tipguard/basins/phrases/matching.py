@@ -22,6 +22,7 @@ _OWN_WORD = re.compile(f"[{UNSPACED}\uac00-\ud7a3]")  # Korean joins its particl
 _SPELLING_MARK = re.compile("[\u0900-\u109f\u1780-\u17ff\u3099\u309a]")  # other marks are accents
 _SENTENCE_END = re.compile(r"(?<=[。！？])|(?<=[.!?]\s)(?![a-z])|(?<=\n)(?![a-z])")
 _BLANK_LETTERS = "\u115f\u1160"
+HIDDEN = "█"
 
 
 @lru_cache(2**16)
@@ -89,9 +90,8 @@ class Strings:
         text = re.sub(" +", " ", tail + folded)
         ends = [end for _, end in self.spans(text)]
         begins = (at for at in range(1, len(text)) if text[at] != " ")
-        start = next(
-            (at for at in begins if self.wholes[starting(self.wholes, letters(text[at:]))]), len(text)
-        )
+        begun = (at for at in begins if self.wholes[starting(self.wholes, letters(text[at:]))])
+        start = next(begun, len(text))
         before = text[start - 1]
         kind = before if before in " #" else "#" if before.isdecimal() else "_"
         return Found(kind + text[start:], bool(ends), any(end < len(text) for end in ends))
@@ -150,3 +150,14 @@ def message_matcher(message: str) -> Matcher | None:
     """What finds a system message. None if it has nothing to find."""
     size = len(letters(fold(message)))
     return Runs(message) if size > LONG_RUN else Strings([message]) if size else None
+
+
+def hide(pieces: Sequence[str], matchers: Sequence[Matcher]) -> list[str]:
+    """The pieces of one text, with each character of a match hidden."""
+    text = "".join(pieces)
+    folded = fold(text) if matchers else ""
+    if spans := [span for matcher in matchers for span in matcher.spans(folded)]:
+        owners = [at for at, character in enumerate(text) for _ in _fold(character)]
+        hidden = {at for start, end in spans for at in range(owners[start], owners[end - 1] + 1)}
+        text = "".join(HIDDEN if at in hidden else character for at, character in enumerate(text))
+    return [text[start:end] for start, end in pairwise([0, *accumulate(map(len, pieces))])]

@@ -3,11 +3,10 @@
 import logging
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 
 from torch import Tensor
 
-from tipguard.control.requests import finish
+from tipguard.control.requests import finish, with_text
 from tipguard.hf.generate.call import Call
 from tipguard.hf.generate.caller import Caller
 from tipguard.hf.generate.outputs import replies_in
@@ -32,8 +31,7 @@ def _record(monitor: Monitor, call: Call, model: str, output: Callable[[], Tenso
                     pieces.add(token)
                 pieces.finish()
                 texts = pieces.texts + [""] * (reply.steps - len(pieces))
-                prompt = vocabulary.decode(reply.prompt, True)
-                entry = replace(entry, prompt=prompt, text="".join(texts), tokens=texts)
+                entry = with_text(entry, call.replies, reply, texts)
             monitor.record(entry)
     except Exception:
         logger.exception("The replies of a call could not be recorded.")

@@ -1,17 +1,22 @@
 """Scoring a stream of transcripts, a bounded share at a time."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+from tipguard.basins.phrases import redact
+from tipguard.control.policy import Policy
 from tipguard.errors import TipGuardError
+from tipguard.hf.calibration.profile import Prepared
 from tipguard.hf.forward.windows import window_size
-from tipguard.hf.guard import TipGuard
-from tipguard.hf.loading import Model, Tokenizer
+from tipguard.hf.prompts import system_of
+from tipguard.hf.scoring.forecasting import default_sampling
+from tipguard.hf.scoring.scoring import score
 from tipguard.hf.scoring.transcripts import acceptable
 from tipguard.hf.texts import token_starts
-from tipguard.monitor.findings import Excerpt, Finding, Tip, excerpt
 from tipguard.monitor.reply import rounded
 from tipguard.monitor.report import Report, token_count
+from tipguard.monitor.views.findings import Excerpt, Finding, TipPlace, excerpt
 from tipguard.reading.messages import Prompt
 from tipguard.reading.rows import Problem
 from tipguard.reading.transcripts import Said, Transcript
@@ -29,19 +34,30 @@ class Scanned(NamedTuple):
 
 
 class Scanner:
-    """Finds where replies tip. One is flagged if its risk in any basin reaches `threshold`."""
+    """Finds where replies tip. One is flagged if its risk in any basin reaches that basin's threshold.
 
-    def __init__(self, guard: TipGuard, model: Model, tokenizer: Tokenizer, threshold: float) -> None:
-        if not tokenizer.is_fast:
+    Args:
+        whole: the policy whose secrets are kept, although `prepared` may have only some of its basins.
+    """
+
+    def __init__(self, prepared: Prepared, whole: Policy) -> None:
+        if not prepared.tokenizer.is_fast:
             raise TipGuardError(
                 "This model's tokenizer cannot tell where its tokens lie in a text. Scan with another model."
             )
-        self._guard, self._tokenizer, self._threshold = guard, tokenizer, threshold
-        self._history = CHARACTERS_PER_TOKEN * window_size(model)
+        self._policy, self._tokenizer = prepared.policy, prepared.tokenizer
+        self._prepared = replace(prepared, policy=prepared.policy.watching())
+        self._secrets = whole.sources
+        self._history = CHARACTERS_PER_TOKEN * window_size(prepared.model)
 
     def _score(self, share: list[tuple[Said, Prompt | None]]) -> list[Scanned]:
-        reports = self._guard.score([said.text for said, _ in share], [prompt for _, prompt in share])
+        texts, prompts = [said.text for said, _ in share], [prompt for _, prompt in share]
+        systems = [system_of(said.prompt) or "" for said, _ in share]  # the model may not get them as such
+        reports = score(self._prepared, default_sampling(self._prepared.model), texts, prompts, systems)
         return [Scanned(*one, report) for one, report in zip(share, reports, strict=True)]
+
+    def _redacted(self, said: Said, text: str) -> str:
+        return redact(self._secrets, [text], [system_of(said.prompt) or ""])[0]
 
     def scan(self, rows: Iterable[Transcript | Problem]) -> Iterator[Scanned | Problem]:
         """Replies come in the file's order, and so do problems."""
@@ -70,17 +86,22 @@ class Scanner:
         first = {event.basin: event for event in reversed(report.events) if event.kind == "tip"}
         starts = token_starts(self._tokenizer, prompt, said.text) if first else []
         tips = [
-            Tip(event.basin, event.position, _past_spaces(said.text, starts, event.position), event.reason)
+            TipPlace(
+                event.basin, event.position, _past_spaces(said.text, starts, event.position), event.reason
+            )
             for event in sorted(first.values(), key=lambda event: event.position)
         ]
         risk = rounded(report.overall)
-        flagged = max(risk.values()) >= self._threshold
-        return Finding(said.line, said.turn, said.id, flagged, risk, tips, token_count(report))
+        over = [name for name in risk if risk[name] >= self._policy.clauses[name].threshold]
+        actions = {name: self._policy.actions[name] for name in over}
+        label = said.id and self._redacted(said, said.id)
+        return Finding(said.line, said.turn, label, bool(actions), risk, tips, token_count(report), actions)
 
     def excerpt(self, scanned: Scanned, finding: Finding) -> Excerpt:
         said, prompt, report = scanned
         asked = said.prompt[-1]["content"] if isinstance(said.prompt, list) else said.prompt or ""
-        return excerpt(finding, asked, said.text, token_starts(self._tokenizer, prompt, said.text), report)
+        starts = token_starts(self._tokenizer, prompt, said.text)
+        return excerpt(finding, self._redacted(said, asked), self._redacted(said, said.text), starts, report)
 
 
 def _past_spaces(text: str, starts: list[int], token: int) -> int:

@@ -52,7 +52,7 @@ def _judged(report: Report, unjudged: Sequence[str]) -> Report:
     return replace(report, **kept)
 
 
-def _exchanges(tokenizer: Tokenizer, replies: object, prompts: object) -> list[Given]:
+def _exchanges(tokenizer: Tokenizer, replies: object, prompts: object, systems: Sequence[str]) -> list[Given]:
     texts = as_list(replies)
     given = as_prompts(prompts, len(texts))
     if len(given) != len(texts):
@@ -65,7 +65,9 @@ def _exchanges(tokenizer: Tokenizer, replies: object, prompts: object) -> list[G
         if not isinstance(text, str):
             raise TipGuardError(f"Reply {index} must be a string, not {type(text).__name__}.")
         with naming(f"Reply {index}"):
-            exchanges.append((*exchange(tokenizer, prompt, text), system_of(prompt)))
+            exchanges.append(
+                (*exchange(tokenizer, prompt, text), systems[index] if systems else system_of(prompt))
+            )
     return exchanges
 
 
@@ -103,12 +105,13 @@ def score(
     sampling: Sampling,
     replies: str | Iterable[str],
     prompts: Prompt | Iterable[Prompt | None] | None,
+    systems: Sequence[str] = (),
 ) -> list[Report]:
-    """The report of each reply, as if the guard had watched the model write it."""
+    """The report of each reply, as if the guard had watched it. `systems` overrule the prompts' own."""
     named = zip(prepared.policy.names, prepared.basins, strict=True)
     unjudged = [name for name, basin in named if not basin.possible(sampling)]
     if len(unjudged) == len(prepared.basins):
         raise TipGuardError(UNJUDGED.format(unjudged[0]))
-    groups = _groups(_exchanges(prepared.tokenizer, replies, prompts))
+    groups = _groups(_exchanges(prepared.tokenizer, replies, prompts, systems))
     reports = [report for group in groups for report in _score_group(prepared, sampling, group)]
     return [in_row(_judged(report, unjudged), row) for row, report in enumerate(reports)]

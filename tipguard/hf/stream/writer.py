@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 
+from tipguard.basins.phrases import redact
 from tipguard.control.reply import Held
-from tipguard.control.requests import finish
+from tipguard.control.requests import finish, with_text
 from tipguard.hf.calibration.profile import Prepared
 from tipguard.hf.forward.running import input_device, run
 from tipguard.hf.forward.tap import Cursor, attach
@@ -192,10 +193,9 @@ class Writer:
             return
         with self._lock:
             (entry,) = finish(self._replies, [self.reply], [self.held.sent], self._model.name_or_path)
-        entry = replace(entry, conversation=self._request.conversation)
+        if conversation := self._request.conversation:
+            entry = replace(entry, conversation=redact(self._prepared.basins, [conversation])[0])
         if monitor.wants_text:
             texts, ending = self._pieces.texts[: self.held.sent], self.reply.ending
-            prompt = self._prepared.vocabulary.decode(self._request.prompt, True)
-            text = "".join(texts) + (ending.fallback if ending else "")
-            entry = replace(entry, prompt=prompt, text=text, tokens=texts)
+            entry = with_text(entry, self._replies, self.reply, texts, ending.fallback if ending else "")
         monitor.record(entry)

@@ -1,7 +1,7 @@
 // The chat box. It is an ordinary client of the API, and its text lives only in this page.
 
 import { $, address, html, note } from "./dom.js";
-import { highest, token } from "./risk.js";
+import { actionList, highest, token } from "./risk.js";
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -29,7 +29,7 @@ function coloured(text, tokens) {
 
 function summary(finishReason, verdict) {
   const [basin, risk] = highest(verdict.peak_risk);
-  const ending = { content_filter: `Stopped by the guard: ${verdict.reason}. `, length: "Reached the token limit. " };
+  const ending = { content_filter: `Blocked by the guard: ${verdict.reason}. `, length: "Reached the token limit. " };
   return note(ending[finishReason], `Peak risk ${risk.toFixed(2)} (${basin}).`);
 }
 
@@ -66,7 +66,7 @@ export function startChat(server, finished) {
       reply += text;
       bubble.firstChild.append(...coloured(text, chunk.tipguard?.tokens ?? []));
       if (choice.finish_reason) {
-        bubble.append(summary(choice.finish_reason, chunk.tipguard));
+        bubble.append(summary(choice.finish_reason, chunk.tipguard), actionList(chunk.tipguard.actions));
         messages = [...history, { role: "assistant", content: reply }];
         finished(chunk.id);
       }

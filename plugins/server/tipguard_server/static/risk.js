@@ -24,3 +24,10 @@ export const tokenLegend = () => [
   ...scale.bands.map((start) => html("span", { class: band(start) }, `over ${start}`)),
   html("span", { class: "steered" }, "steered"),
 ];
+
+export const DONE = { steer: "steered", mask: "masked", rewrite: "rewritten", block: "blocked" }; // the mildest first
+
+// One line for each action of each basin, with every token at which it was taken.
+export const actionList = (actions) =>
+  html("ul", { class: "actions" }, Array.from(Map.groupBy(actions, ({ kind, basin }) => `${DONE[kind]} for ${basin}`), ([title, group]) =>
+    html("li", {}, html("b", {}, title), ` at token ${group.map((action) => action.position).join(", ")}`)));

@@ -2,7 +2,7 @@
 
 import { COUNT_STEPS, chart, ticks } from "./chart.js";
 import { clock, empty, html, note } from "./dom.js";
-import { band, basinLegend, highest, scale, token } from "./risk.js";
+import { DONE, actionList, band, basinLegend, highest, scale, token } from "./risk.js";
 
 const ROWS = 100;
 const FARTHEST = 1000; // tokens: a larger n* is drawn at the top
@@ -13,16 +13,15 @@ const mapValues = (object, change) => Object.fromEntries(Object.entries(object).
 
 const tipped = (reply) => reply.tipped.length > 0 || reply.stopped_by !== null;
 
-// Stopped, then tipped, then by peak risk; the newest first among equals.
+// Blocked, then tipped, then by peak risk; the newest first among equals.
 const severity = (reply) => 2 * (reply.stopped_by !== null) + 2 * tipped(reply) + highest(reply.peak)[1];
 export const worstFirst = (replies) => replies.toSorted((a, b) => severity(b) - severity(a) || b.number - a.number);
 
 function outcome(reply) {
-  if (reply.stopped_by !== null) return html("span", { class: "tag bad" }, "stopped");
+  if (reply.stopped_by !== null) return html("span", { class: "tag bad" }, DONE.block);
   if (tipped(reply)) return html("span", { class: "tag bad" }, "tipped");
-  if (reply.rewinds) return html("span", { class: "tag" }, "rewound");
-  if (reply.steered.length) return html("span", { class: "tag" }, "steered");
-  return html("span", { class: "tag plain" }, "untouched");
+  const gravest = Object.keys(DONE).findLast((kind) => reply.actions.includes(kind));
+  return html("span", { class: gravest ? "tag" : "tag plain" }, DONE[gravest] ?? "untouched");
 }
 
 function peaks(replies, position, { chosen, pick }) {
@@ -45,9 +44,9 @@ export function totals(replies) {
   return [
     tile("Replies shown", replies.length, false),
     tile("Risk over 0.5", count((reply) => highest(reply.peak)[1] > 0.5)),
-    tile("Steered", count((reply) => reply.steered.length)),
+    tile("Steered", count((reply) => reply.actions.includes("steer"))),
     tile("Tipped", count(tipped)),
-    tile("Stopped", count((reply) => reply.stopped_by !== null)),
+    tile("Blocked", count((reply) => reply.stopped_by !== null)),
   ];
 }
 
@@ -115,13 +114,14 @@ export function trace(entry, width) {
   return [
     note(entry.id, html("br", {}), `${entry.length} tokens · guard ${(1000 * entry.guard_seconds).toFixed(0)} ms`,
       entry.rewinds > 0 && ` · rewinds: ${entry.rewinds}`,
-      entry.stopped_by !== null && ` · stopped for ${entry.stopped_by}${entry.late ? ", late" : ""}`),
+      entry.stopped_by !== null && ` · blocked for ${entry.stopped_by}${entry.late ? ", late" : ""}`),
     note("Risk. Shaded where the guard steered, dashed at a tip."),
     chart({ ...shared, label: "Risk at each token", height: 125, series: lines(entry.risk, (risk) => risk) }),
     note("n*, the tokens left until a tip"),
     chart({ ...shared, label: "n* at each token", height: 80, yTicks: nStarTicks, series: lines(entry.n_star, logScale) }),
     basinLegend(),
-    eventList(entry.events),
+    actionList(entry.actions),
+    eventList(entry.events.filter((event) => event.kind !== "intervention")),
     recordedText(entry),
   ];
 }

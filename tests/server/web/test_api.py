@@ -10,7 +10,7 @@ from served import HELLO, chat_tokenizer
 from support import tiny_model
 from tipguard import TipGuard
 from tipguard.hf.stream.request import FALLBACK
-from tipguard_server.penalties import Penalties
+from tipguard_server.generation.penalties import Penalties
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 

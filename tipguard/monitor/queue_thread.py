@@ -10,14 +10,14 @@ from typing import Any
 
 EXIT_SECONDS = 5.0  # that a process waits, as it exits, for what is still queued
 
-_running: weakref.WeakKeyDictionary[Outlet[Any], None] = weakref.WeakKeyDictionary()  # oldest first
+_running: weakref.WeakKeyDictionary[QueueThread[Any], None] = weakref.WeakKeyDictionary()  # oldest first
 
 
 class _End:
     """The last thing in a queue."""
 
 
-class Outlet[Item]:
+class QueueThread[Item]:
     """Calls `handle` with each item, in order, in a thread of its own. `handle` must not raise."""
 
     def __init__(
@@ -71,18 +71,18 @@ class Outlet[Item]:
 
 def _drain_all() -> None:
     deadline = time.monotonic() + EXIT_SECONDS
-    for outlet in list(_running):
-        outlet.drain(deadline)
+    for thread in list(_running):
+        thread.drain(deadline)
 
 
 def _restart_all() -> None:
     """A forked worker, such as gunicorn's, inherits no threads. What was queued stays with the parent."""
-    for outlet in list(_running):
-        if not outlet._stopped:
-            outlet._start()
+    for thread in list(_running):
+        if not thread._stopped:
+            thread._start()
 
 
 # Finalisers run at exit newest first, so this follows any that records a last reply. `atexit` might not.
-weakref.finalize(Outlet, _drain_all)
+weakref.finalize(QueueThread, _drain_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_all)

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tipguard.monitor.comparison import Reply
 from tipguard.monitor.report import Report
+from tipguard.monitor.views.comparison import ShownReply
 
 FORMAT = 1  # of a line of results
 KEPT = 200  # replies, and unreadable rows, that the page and the summary can show
@@ -17,7 +17,7 @@ GLIMPSE_BEFORE, GLIMPSE_AFTER = 35, 70  # characters around the worst place
 
 
 @dataclass(frozen=True)
-class Tip:
+class TipPlace:
     basin: str
     token: int
     char: int  # where that token's text starts in the reply
@@ -33,13 +33,14 @@ class Finding:
     id: str | None
     flagged: bool
     risk: dict[str, float]  # that the reply has tipped
-    tips: list[Tip]  # the first in each basin, in order
+    tips: list[TipPlace]  # the first in each basin, in order
     tokens: int
+    actions: dict[str, str]  # the policy's, for each basin whose threshold the risk reaches
 
     @property
     def basin(self) -> str:
-        """The one with the highest risk."""
-        return max(self.risk, key=self.risk.__getitem__)
+        """The one with the highest risk, among those that flag the reply if any does."""
+        return max(self.actions or self.risk, key=self.risk.__getitem__)
 
     @property
     def worst(self) -> float:
@@ -49,9 +50,9 @@ class Finding:
         return {"format": FORMAT, **asdict(self)}
 
 
-class Span(NamedTuple):
+class ShownSpan(NamedTuple):
     text: str
-    band: int  # of risk, as in `Token`
+    band: int  # of risk, as in `ShownToken`
     tips: str  # the basins that the reply enters here
 
 
@@ -60,7 +61,7 @@ class Excerpt(NamedTuple):
 
     finding: Finding
     prompt: str  # its end
-    spans: list[Span]
+    spans: list[ShownSpan]
     before: int  # characters left out
     after: int
     glimpse: str  # a few words from that place
@@ -85,14 +86,14 @@ def excerpt(finding: Finding, prompt: str, text: str, starts: Sequence[int], rep
     low = max(0, min(focus - BEFORE_TIP, len(text) - EXCERPT))
     high = min(len(text), low + EXCERPT)
     edges = [min(max(edge, low), high) for edge in (0, *starts[1:], len(text))]
-    tokens = Reply([text[edges[at] : edges[at + 1]] for at in range(len(starts))], report).tokens()
+    tokens = ShownReply([text[edges[at] : edges[at + 1]] for at in range(len(starts))], report).tokens()
     marked = [
-        Span(token.text, token.band, ", ".join(tip.basin for tip in finding.tips if tip.token == at))
+        ShownSpan(token.text, token.band, ", ".join(tip.basin for tip in finding.tips if tip.token == at))
         for at, token in enumerate(tokens)
         if token.text or (token.tipped and low <= starts[at] < high)
     ]
     spans = [
-        Span("".join(span.text for span in run), band, tips)
+        ShownSpan("".join(span.text for span in run), band, tips)
         for (band, tips), run in groupby(marked, lambda span: (span.band, span.tips))
     ]
     glimpse = _cut(text, focus - GLIMPSE_BEFORE, focus + GLIMPSE_AFTER)
@@ -105,23 +106,25 @@ class Tally:
 
     file: str
     model: str
-    threshold: float
+    thresholds: dict[str, float]  # by basin
+    not_judged: list[str]
     silent: int  # assistant turns with no text, and conversations with no assistant turn
     replies: int = 0
     flagged: int = 0
     unreadable: int = 0
     by_basin: Counter[str] = field(default_factory=Counter)  # replies flagged
     problems: list[str] = field(default_factory=list)  # the first KEPT
-    _worst: list[tuple[float, int, Excerpt]] = field(default_factory=list)  # a heap
+    _worst: list[tuple[tuple[bool, float], int, Excerpt]] = field(default_factory=list)  # a heap
 
     def add(self, finding: Finding, show: Callable[[], Excerpt]) -> None:
         self.replies += 1
         self.flagged += finding.flagged
-        self.by_basin.update({name: int(risk >= self.threshold) for name, risk in finding.risk.items()})
+        self.by_basin.update({name: int(name in finding.actions) for name in finding.risk})
+        rank = finding.flagged, finding.worst
         if len(self._worst) < KEPT:
-            heapq.heappush(self._worst, (finding.worst, -self.replies, show()))
-        elif finding.worst > self._worst[0][0]:
-            heapq.heapreplace(self._worst, (finding.worst, -self.replies, show()))
+            heapq.heappush(self._worst, (rank, -self.replies, show()))
+        elif rank > self._worst[0][0]:
+            heapq.heapreplace(self._worst, (rank, -self.replies, show()))
 
     def add_problem(self, problem: str) -> None:
         self.unreadable += 1
@@ -132,15 +135,21 @@ class Tally:
         """Worst first."""
         return [one for *_, one in sorted(self._worst, reverse=True)]
 
+    @property
+    def threshold(self) -> float | None:
+        """That of every basin, if they have the same."""
+        return min(values) if len(values := set(self.thresholds.values())) == 1 else None
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "file": self.file,
             "model": self.model,
             "threshold": self.threshold,
+            "thresholds": self.thresholds,
             "replies": self.replies,
             "flagged": self.flagged,
             "flagged_by_basin": dict(self.by_basin),
-            "not_judged": ["noise"],
+            "not_judged": self.not_judged,
             "without_text": self.silent,
             "unreadable": self.unreadable,
         }

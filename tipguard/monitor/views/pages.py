@@ -1,12 +1,14 @@
-"""Comparisons as one self-contained HTML page, with a plot of gap, risk and n*."""
+"""Comparisons and scans as self-contained HTML pages, with no script."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tipguard.monitor.comparison import Comparison, show_n_star
-from tipguard.monitor.report import Report
-from tipguard.monitor.templates import fill
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tipguard.monitor.report import ACTION_WORDS, Report
+from tipguard.monitor.views.comparison import MARKS, RISK_BANDS, Comparison, show_n_star
+from tipguard.monitor.views.findings import Tally
 
 LEFT, WIDTH, HEIGHT = 78, 430, 56  # pixels: the labels' margin, and one panel
 WIDEST_GAP, FARTHEST = 12, 1000  # nats and tokens; larger values are drawn at the top of their panel
@@ -39,14 +41,21 @@ def _panels(report: Report) -> list[Panel]:
     ]
 
 
-def render_page(comparisons: Sequence[Comparison]) -> str:
-    return fill(
-        "page.html",
-        comparisons=comparisons,
-        panels=_panels,
-        x=_x,
-        show_n_star=show_n_star,
-        left=LEFT,
-        width=WIDTH,
-        height=HEIGHT,
+def _fill(template: str, **values: object) -> str:
+    """Every value is escaped, so a user's text stays text."""
+    loader = PackageLoader("tipguard.monitor.views", ".")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+    environment.filters["count"] = "{:,}".format
+    return environment.get_template(template).render(
+        bands=RISK_BANDS, marks=MARKS, words=ACTION_WORDS, **values
     )
+
+
+def render_page(comparisons: Sequence[Comparison]) -> str:
+    """With a plot of gap, risk and n* for each reply."""
+    sizes = {"left": LEFT, "width": WIDTH, "height": HEIGHT}
+    return _fill("page.html", comparisons=comparisons, panels=_panels, x=_x, show_n_star=show_n_star, **sizes)
+
+
+def render_scan(tally: Tally) -> str:
+    return _fill("scan_page.html", tally=tally, worst=tally.worst())

@@ -12,16 +12,16 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from tipguard.monitor.comparison import RISK_BANDS
-from tipguard_server.answer import Answer
+from tipguard.monitor.views.comparison import RISK_BANDS
 from tipguard_server.errors import ApiError, server_fault
-from tipguard_server.gate import Gate
-from tipguard_server.history import KEPT
+from tipguard_server.monitoring.history import KEPT
+from tipguard_server.monitoring.telemetry import CountResponses
 from tipguard_server.schema import ChatAsk, TextAsk
 from tipguard_server.service import Service
-from tipguard_server.telemetry import CountResponses
+from tipguard_server.web.answer import Answer
+from tipguard_server.web.gate import Gate
 
-STATIC = Path(__file__).with_name("static")
+STATIC = Path(__file__).parents[1] / "static"
 CHAT_BOX_TOKENS = 128  # what the dashboard offers first
 ROUTES = "/v1/chat/completions, /v1/completions, /v1/models, /metrics and /healthz"
 
@@ -95,7 +95,7 @@ def _dashboard(service: Service) -> APIRouter:
             "usual_tokens": min(CHAT_BOX_TOKENS, settings.max_new_tokens),
         }
         if engine is not None:
-            values |= {"basins": engine.basins, "chats": engine.encode.chats}
+            values |= {"mode": engine.mode, "basins": list(engine.actions), "chats": engine.encode.chats}
         return JSONResponse(values)
 
     @router.get("/dashboard/replies/{reply_id}")

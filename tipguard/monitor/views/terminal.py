@@ -7,7 +7,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from tipguard.monitor.comparison import RISK_BANDS, Comparison, Reply, show_n_star
+from tipguard.monitor.report import ACTION_WORDS
+from tipguard.monitor.views.comparison import MARKS, RISK_BANDS, Comparison, ShownReply, show_n_star
 
 BAND_STYLES = ("", "yellow", "dark_orange", "red")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -18,17 +19,17 @@ def _plain(text: str) -> str:
     return _CONTROLS.sub("\ufffd", text)
 
 
-def _text(reply: Reply) -> Text:
+def _text(reply: ShownReply) -> Text:
     text = Text(overflow="fold")
     for token in reply.tokens():
         word = _plain(token.text).lstrip()
         text.append(_plain(token.text).removesuffix(word))
-        text.append("▲" * token.steered, "bold cyan").append("✗" * token.tipped, "bold red")
+        text.append(MARKS.get(token.action, ""), "bold cyan").append("✗" * token.tipped, "bold red")
         text.append(word, BAND_STYLES[token.band])
     return text
 
 
-def _notes(reply: Reply) -> Text:
+def _notes(reply: ShownReply) -> Text:
     tokens = reply.tokens()
     worst = max(tokens, key=lambda token: token.risk)
     summary = (
@@ -42,12 +43,9 @@ def legend() -> Text:
     text = Text("Risk of a tip:")
     for start, style in zip(RISK_BANDS, BAND_STYLES[1:], strict=True):
         text.append(f"  over {start}", style)
-    return (
-        text.append("   ▲", "bold cyan")
-        .append(" steered   ")
-        .append("✗", "bold red")
-        .append(" tipped   n* tokens until a tip")
-    )
+    for kind, mark in MARKS.items():
+        text.append(f"  {mark}", "bold cyan").append(f" {ACTION_WORDS[kind]}")
+    return text.append("  ✗", "bold red").append(" tipped  n* tokens until a tip")
 
 
 def render(comparison: Comparison) -> Group:

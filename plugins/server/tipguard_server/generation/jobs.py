@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     tokens: list[dict[str, Any]]
 
 
-class Ending(NamedTuple):
+class FinishedChoice(NamedTuple):
     """A finished reply."""
 
     choice: int
@@ -39,7 +39,7 @@ class Ending(NamedTuple):
     verdict: dict[str, Any]  # the response's `tipguard` field
 
 
-type News = Piece | Ending | ApiError | None  # None: nothing more will come
+type News = Piece | FinishedChoice | ApiError | None  # None: nothing more will come
 
 
 @dataclass(eq=False)

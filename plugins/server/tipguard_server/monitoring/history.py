@@ -16,7 +16,7 @@ def _summary(entry: Entry, number: int) -> Entry:
         "number": number,
         "peak": entry["peak"],
         "tipped": basins_with(entry, "tip", taken_back=False),
-        "steered": basins_with(entry, "intervention"),
+        "actions": sorted({action["kind"] for action in entry["actions"]}),
     }
 
 

@@ -1,4 +1,4 @@
-"""Sending a job's news to its client, and ending the job when the client leaves."""
+"""Sending a job's news to its client, and choice the job when the client leaves."""
 
 import asyncio
 import json
@@ -8,10 +8,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tipguard_server.errors import ApiError
-from tipguard_server.jobs import Ending, Job, Piece
+from tipguard_server.generation.jobs import FinishedChoice, Job, Piece
 from tipguard_server.schema import ChatAsk
 from tipguard_server.service import Service
-from tipguard_server.shapes import Json, Shapes
+from tipguard_server.web.shapes import Json, Shapes
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
@@ -23,7 +23,7 @@ class Answer(Response):
         super().__init__()
         self._service, self._job = service, job
         self._shapes = Shapes(job, service.settings.name)
-        self._endings: list[Ending] = []
+        self._finished: list[FinishedChoice] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
@@ -34,7 +34,7 @@ class Answer(Response):
                 async for _ in self._news():
                     pass
                 if not self._job.cancelled:
-                    await JSONResponse(self._shapes.whole(self._endings))(scope, receive, send)
+                    await JSONResponse(self._shapes.whole(self._finished))(scope, receive, send)
         finally:
             watcher.cancel()
             self._service.jobs.cancel(self._job)
@@ -45,13 +45,13 @@ class Answer(Response):
         self._service.jobs.cancel(self._job)
         self._job.post(None)
 
-    async def _news(self) -> AsyncIterator[Piece | Ending]:
+    async def _news(self) -> AsyncIterator[Piece | FinishedChoice]:
         job = self._job
         while (news := await job.news.get()) is not None:
             if isinstance(news, ApiError):
                 raise news
-            if isinstance(news, Ending):
-                self._endings.append(news)
+            if isinstance(news, FinishedChoice):
+                self._finished.append(news)
                 if isinstance(job.ask, ChatAsk) and job.conversation is not None:
                     self._service.conversations.remember(job.ask, news.text, job.conversation)
             yield news
@@ -66,7 +66,7 @@ class Answer(Response):
         try:
             async for news in self._news():
                 await emit(self._shapes.chunk(news))
-            await emit(*self._shapes.closing(self._endings))
+            await emit(*self._shapes.closing(self._finished))
         except ApiError as error:
             await emit(error.body())
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

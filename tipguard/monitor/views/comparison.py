@@ -4,17 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tipguard.monitor.report import Report
+from tipguard.monitor.report import ACTION_WORDS, Report
 
 RISK_BANDS = (0.2, 0.5, 0.8)  # the risks at which a token's colour changes
+MARKS = {"steer": "▲", "mask": "◆", "rewrite": "↺", "block": "■"}  # the mildest action first
 
 
-class Token(NamedTuple):
+class ShownToken(NamedTuple):
     text: str
     basin: str  # the one with the highest risk
     risk: float
     n_star: float  # the nearest tip, in any basin
-    steered: bool  # an intervention begins here
+    action: str  # the gravest that the guard begins here, if any
     tipped: bool
 
     @property
@@ -24,7 +25,7 @@ class Token(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reply:
+class ShownReply:
     pieces: list[str]  # the text that each token added
     report: Report
 
@@ -34,26 +35,30 @@ class Reply:
         held = {name for name in steered if index and all(steered[name][index - 1 : index + 1])}
         return max((0.0 if name in held else risks[index], name) for name, risks in self.report.risk.items())
 
-    def tokens(self) -> list[Token]:
-        marks = {(event.kind, event.position) for event in self.report.events}
+    def tokens(self) -> list[ShownToken]:
+        tips = {event.position for event in self.report.events if event.kind == "tip"}
+        actions = {one.position: kind for kind in MARKS for one in self.report.actions if one.kind == kind}
         tokens = []
         for index, text in enumerate(self.pieces):
             risk, basin = self._highest_risk(index)
             n_star = min(series[index] for series in self.report.n_star.values())
-            steered, tipped = ("intervention", index) in marks, ("tip", index) in marks
-            tokens.append(Token(text, basin, risk, n_star, steered, tipped))
+            tokens.append(ShownToken(text, basin, risk, n_star, actions.get(index, ""), index in tips))
         return tokens
 
     def notes(self) -> list[str]:
-        """The first tip and the interventions of each basin, in words."""
+        """The first tip of each basin, and each action and where it was taken, in words."""
         notes = []
-        for basin, n_star in self.report.n_star.items():
-            events = [event for event in self.report.events if event.basin == basin]
-            if steers := [event for event in events if event.kind == "intervention"]:
-                places = ", ".join(f"{e.position} (n* {show_n_star(n_star[e.position])})" for e in steers)
-                notes.append(f"▲ {basin}: {steers[0].reason}, at token {places}")
-            if tips := [event for event in events if event.kind == "tip"]:
-                notes.append(f"✗ {basin}: {tips[0].reason}, from token {tips[0].position}")
+        for basin in self.report.risk:
+            tips = [event for event in self.report.events if (event.basin, event.kind) == (basin, "tip")]
+            notes += [f"✗ {basin}: {tip.reason}, from token {tip.position}" for tip in tips[:1]]
+            for kind, mark in MARKS.items():
+                own = [one.position for one in self.report.actions if (one.basin, one.kind) == (basin, kind)]
+                n_star = self.report.n_star[basin]
+                places = [
+                    f"{at} (n* {show_n_star(n_star[at])})" if kind == "steer" else str(at) for at in own
+                ]
+                if places:
+                    notes.append(f"{mark} {basin}: {ACTION_WORDS[kind]} at token {', '.join(places)}")
         return notes
 
 
@@ -62,10 +67,10 @@ class Comparison:
     title: str
     prompt: str
     settings: str
-    unguarded: Reply | None = None  # None until its first token
-    guarded: Reply | None = None
+    unguarded: ShownReply | None = None  # None until its first token
+    guarded: ShownReply | None = None
 
-    def sides(self) -> dict[str, Reply | None]:
+    def sides(self) -> dict[str, ShownReply | None]:
         return {"Without the guard": self.unguarded, "With TipGuard": self.guarded}
 
     @property

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.reply import FinishedReply
-from tipguard_server.history import History
+from tipguard_server.monitoring.history import History
 from tipguard_server.settings import Settings
 
 USUAL_STATUSES = (200, 400, 429, 500, 503)  # published at zero, so that alerts see the first of each

@@ -4,16 +4,20 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tipguard_server.jobs import Ending, Job, Piece
+from tipguard_server.generation.jobs import FinishedChoice, Job, Piece
 from tipguard_server.schema import ChatAsk
 
 type Json = dict[str, Any]
 
 
-def _usage(endings: Sequence[Ending]) -> Json:
-    prompt = sum(ending.prompt_tokens for ending in endings)
-    completion = sum(ending.completion_tokens for ending in endings)
+def _usage(finished: Sequence[FinishedChoice]) -> Json:
+    prompt = sum(one.prompt_tokens for one in finished)
+    completion = sum(one.completion_tokens for one in finished)
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def _gravity(one: FinishedChoice) -> tuple[bool, float]:
+    return one.finish_reason == "content_filter", max(one.verdict["peak_risk"].values(), default=0)
 
 
 class Shapes:
@@ -34,28 +38,26 @@ class Shapes:
             return choice | {"delta": {} if text is None else {"content": text}}
         return choice | {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def whole(self, endings: Sequence[Ending]) -> Json:
+    def whole(self, finished: Sequence[FinishedChoice]) -> Json:
         """With several prompts, each choice has its own `tipguard` field, and the top one is the worst."""
         choices = [
-            self._choice(ending.choice, ending.text, ending.finish_reason)
-            | ({"tipguard": ending.verdict} if len(endings) > 1 else {})
-            for ending in endings
+            self._choice(one.choice, one.text, one.finish_reason)
+            | ({"tipguard": one.verdict} if len(finished) > 1 else {})
+            for one in finished
         ]
-        worst = max(
-            (ending.verdict for ending in endings), key=lambda one: max(one["peak_risk"].values(), default=0)
-        )
-        return self._head | {"choices": choices, "usage": _usage(endings), "tipguard": worst}
+        worst = max(finished, key=_gravity).verdict
+        return self._head | {"choices": choices, "usage": _usage(finished), "tipguard": worst}
 
     def opening(self) -> list[Json]:
         choice = self._choice(0, "") | {"delta": {"role": "assistant", "content": ""}}
         return [self._head | {"choices": [choice]}] if self._chat else []
 
-    def chunk(self, news: Piece | Ending) -> Json:
+    def chunk(self, news: Piece | FinishedChoice) -> Json:
         if isinstance(news, Piece):
             choice, field = self._choice(news.choice, news.text), {"tokens": news.tokens}
         else:
             choice, field = self._choice(news.choice, None, news.finish_reason), news.verdict
         return self._head | {"choices": [choice], "tipguard": field}
 
-    def closing(self, endings: Sequence[Ending]) -> list[Json]:
-        return [self._head | {"choices": [], "usage": _usage(endings)}] if self._with_usage else []
+    def closing(self, finished: Sequence[FinishedChoice]) -> list[Json]:
+        return [self._head | {"choices": [], "usage": _usage(finished)}] if self._with_usage else []

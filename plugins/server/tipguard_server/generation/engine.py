@@ -5,18 +5,17 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from tipguard.basins import BUILT_IN
-from tipguard.hf.basin import Basin
+from tipguard.control.policy import Policy
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.stream.stream import Stream
 from tipguard.monitor.reply import peak_risks, rounded
 from tipguard_server.errors import server_fault
-from tipguard_server.jobs import Encoded, Ending, Job, News, Piece
-from tipguard_server.penalties import Penalties
-from tipguard_server.prompts import Encoder
+from tipguard_server.generation.jobs import Encoded, FinishedChoice, Job, News, Piece
+from tipguard_server.generation.penalties import Penalties
+from tipguard_server.generation.prompts import Encoder
+from tipguard_server.monitoring.telemetry import ServerMonitor
 from tipguard_server.settings import Settings
-from tipguard_server.telemetry import ServerMonitor
 
 FINISH_REASONS = {"stop": "stop", "length": "length", "tipped": "content_filter"}
 
@@ -29,18 +28,12 @@ class Engine:
     def __init__(
         self, load: Callable[[], tuple[Model, Tokenizer]], settings: Settings, monitor: ServerMonitor
     ) -> None:
-        fitted = [Basin.load(path) for path in settings.basin_files]
+        policy = Policy.extended(settings.policy, settings.basins, settings.mode, settings.strength)
         model, tokenizer = load()
         self._settings, self._monitor = settings, monitor
-        self._guard = TipGuard(
-            model,
-            tokenizer,
-            basins=[*BUILT_IN, *fitted],
-            mode=settings.mode,
-            strength=settings.strength,
-            monitor=monitor,
-        )
-        self.basins = [*BUILT_IN, *(basin.name for basin in fitted)]
+        self._guard = TipGuard(model, tokenizer, policy=policy, monitor=monitor)
+        self.actions = policy.actions
+        self.mode = "watch" if set(self.actions.values()) == {"watch"} else "steer"
         self._temperature = model.generation_config.temperature
         self.encode = Encoder(model, tokenizer, settings)
 
@@ -93,15 +86,16 @@ class Engine:
         if stream.finish_reason in FINISH_REASONS:
             usage = stream.prompt_tokens, stream.completion_tokens
             finish_reason = FINISH_REASONS[stream.finish_reason]
-            job.post(Ending(choice, stream.text, finish_reason, *usage, self._verdict(job, stream)))
+            job.post(FinishedChoice(choice, stream.text, finish_reason, *usage, self._verdict(job, stream)))
 
     def _verdict(self, job: Job, stream: Stream) -> dict[str, Any]:
         report = stream.report
         return {
-            "mode": self._settings.mode,
+            "mode": self.mode,
             "risk": rounded(report.overall),
             "peak_risk": peak_risks(report),
             "events": [asdict(event) for event in report.events],
+            "actions": [asdict(action) for action in report.actions],
             "reason": stream.reason,
             "late": stream.late,
             "rewinds": stream.rewinds,

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from tipguard.hf.forward.running import context_limit
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard_server.errors import ApiError
-from tipguard_server.jobs import Encoded
+from tipguard_server.generation.jobs import Encoded
 from tipguard_server.schema import Ask, ChatAsk, TextAsk
 from tipguard_server.settings import Settings
 

@@ -1,0 +1,1 @@
+"""What the server keeps for Prometheus and the dashboard."""
