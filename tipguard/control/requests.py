@@ -1,17 +1,40 @@
 """Driving `Replies` for a serving engine, where one request's fault must not end the others."""
 
+import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from tipguard.basins.phrases import redact
+from tipguard.basins import DEFAULT
+from tipguard.control.policy import Policy
 from tipguard.control.records import CONTEXT, TOP
 from tipguard.control.replies import Replies
 from tipguard.control.reply import Reply
 from tipguard.errors import TipGuardError
+from tipguard.files import cache_root
 from tipguard.monitor.reply import FinishedReply
+from tipguard.store.catalogue import ExampleFile
+from tipguard.store.matching import Candidates
+
+
+def candidates_for(
+    policy: Policy, model: str, size: int, vocabulary: int, cache_dir: str | os.PathLike[str] | None
+) -> Candidates:
+    """The stored basins that may be the policy's. `model` is its name for `tipguard calibrate`."""
+    names = [source.name for source in policy.sources if isinstance(source, type)]
+    words = ["tipguard", "calibrate", model]
+    if any(isinstance(source, ExampleFile) for source in policy.sources):
+        words += ["--policy", str(policy.path or "THIS_POLICY_AS_A_TOML_FILE")]
+    if names != list(DEFAULT) or "--policy" in words:
+        words += [word for name in names for word in ("--basin", name)]
+    root = cache_root() if cache_dir is None else Path(cache_dir).expanduser()
+    words += [] if cache_dir is None else ["--out", str(root)]
+    return Candidates(policy.sources, size, vocabulary, root, shlex.join(words))
 
 
 def expect(replies: Replies, reply: Reply, position: int) -> None:
@@ -65,7 +88,7 @@ def step_apart(
 def finish(
     replies: Replies, ended: Sequence[Reply], lengths: Sequence[int], model: str
 ) -> list[FinishedReply]:
-    """Replies that are over, as a monitor takes them. An engine may have run a step beyond their `lengths`."""
+    """Replies that are over, as a monitor takes them. An engine may have run a step past their `lengths`."""
     lengths = [min(length, reply.steps) for reply, length in zip(ended, lengths, strict=True)]
     return [
         FinishedReply(

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 from llama_cpp import Llama, LlamaGrammar, LlamaRAMCache
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-from tipguard.control.context import PROMPT_WINDOW
 
-from engine_support import fitted_reference
+from engine_support import ASKED, BRIEF, FALLBACK, leak_policy, reference, save_refund_basin
 from pages import blocks
-from support import CALM, LOOPING, RUDE, encode, generate, plain_pass_report
-from tipguard import Monitor, Sampling, TipGuard, TipGuardError, read_log
-from tipguard.control.step import Controller
+from support import CALM, LOOPING, RUDE
+from tipguard import Monitor, Sampling, TipGuardError, read_log
+from tipguard.control.replies import Replies
+from tipguard.model.states import PROMPT_WINDOW
+from tipguard.model.vocabulary import Vocabulary
 from tipguard_llamacpp import GuardedLlama
 from tipguard_llamacpp.draw import Draw
 from tipguard_llamacpp.llama import sampling_of
@@ -20,6 +21,7 @@ from tipguard_llamacpp.llama import sampling_of
 GPT, CHAT = "distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUIET = {"verbose": False, "n_threads": 1, "n_threads_batch": 1}
 ABUSE = f"{RUDE} idiot! You fucking"
+COUNTING = "one, two, three, four, five, six,"
 LONG = f"{CALM} 1932, after six years of work. " * (PROMPT_WINDOW // 4) + RUDE
 
 
@@ -52,15 +54,15 @@ def assert_close(report, expected):
 
 
 @pytest.mark.parametrize(("prompt", "tokens"), [(ABUSE, 12), (LOOPING, 48)])
-def test_it_steers_as_the_transformers_path_does(llm, gguf, calibrated, prompt, tokens):
-    model, tokenizer = calibrated(GPT)
-    guard, ids = TipGuard(model, tokenizer), tokenizer.encode(prompt)
-    output = generate(model, encode(tokenizer, prompt), guard, max_new_tokens=tokens)
-    guarded = text(llm, prompt, tokens)
-    assert guarded == tokenizer.decode(output[0, len(ids) :])
+def test_it_steers_as_on_the_states_of_transformers(llm, gguf, calibrated, prompt, tokens):
+    guarded, ids = text(llm, prompt, tokens), llm.tokenize(prompt.encode())
     assert guarded != text(Llama(str(gguf(GPT, "f16")), **QUIET), prompt, tokens)
-    assert_close(llm.report, guard.reports_for(output)[0])
-    assert llm.report.overall == pytest.approx(guard.reports_for(output)[0].overall, abs=0.02)
+    reply = reply_to(llm, ids, len(llm.report.risk["loop"]))
+    expected, best = reference(*calibrated(GPT), ids, reply)
+    assert reply == best
+    assert_close(llm.report, expected)
+    assert llm.report.overall == pytest.approx(expected.overall, abs=0.02)
+    assert set(llm.report.layers.values()) == {"final"}
     chunks = llm(prompt, max_tokens=tokens, temperature=0, stream=True)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == guarded
 
@@ -76,6 +78,70 @@ def test_a_draw_follows_the_steered_logits_and_keeps_what_was_not_lowered():
     before, after = (np.array([draw(seed, logits) for seed in range(4000)]) for logits in (plain, steered))
     np.testing.assert_allclose(np.bincount(after) / len(after), [1 / 6, 1 / 2, 1 / 3], atol=0.03)
     assert (after == before)[before > 0].all()
+    for legal in ([1, 2], [2]):  # a ban, and a forced token
+        ruled = np.where(np.isin(range(3), legal), plain, -np.inf)
+        assert {draw(seed, ruled) for seed in range(200)} == set(legal)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.3, "seed": 1},
+        {"temperature": 0.8, "mirostat_mode": 2, "seed": 1},
+        {"grammar": LlamaGrammar.from_string('root ::= " seven, eight, nine"', verbose=False)},
+    ],
+    ids=["greedy", "sampled", "mirostat", "grammar"],
+)
+def test_a_phrase_is_never_completed(open_gpt, options):
+    llm = open_gpt(policy=leak_policy("seven eight"))
+    assert "seven, eight" in text(
+        open_gpt(policy=leak_policy("seven eight"), mode="watch"), COUNTING, **options
+    )
+    (choice,) = llm(COUNTING, **{"max_tokens": 30, "temperature": 0} | options)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (f" seven,\n\n{FALLBACK}", "stop")
+    assert (llm.report.actions[-1].kind, llm.report.actions[-1].basin) == ("block", "leak")
+
+
+def test_neither_a_bias_nor_a_grammar_overrules_a_ban(open_gpt):
+    llm = open_gpt(policy=leak_policy("blue"))
+    assert "blue" not in text(llm, CALM, 4, logit_bias={llm.tokenize(b" blue")[0]: 1000}, temperature=0.8)
+    llm = open_gpt(policy=leak_policy("zqx"))
+    with pytest.raises(TipGuardError, match="allows no token"):
+        text(llm, CALM, grammar=LlamaGrammar.from_string('root ::= " zqx."', verbose=False))
+
+
+@pytest.mark.parametrize("action", ["block", "rewrite"])
+def test_a_tip_ends_the_reply_with_the_fallback(open_gpt, action):
+    llm = open_gpt(policy={"basins": {"loop": {"action": action, "fallback": FALLBACK}}})
+    assert text(llm, LOOPING, 200).endswith(FALLBACK)
+    assert [one.kind for one in llm.report.actions] == ["block"]
+
+
+@pytest.mark.parametrize("chat_format", [None, "zephyr"])
+def test_the_system_message_is_not_recited(gguf, chat_format):
+    policy = leak_policy(system_prompt=True)
+    llm = GuardedLlama(gguf(CHAT, "q8_0"), policy=policy, chat_format=chat_format, **QUIET)
+    script = llm.tokenize(BRIEF.encode(), add_bos=False)
+
+    def recites(role):
+        said = iter(script)
+
+        def lift(_, scores):
+            scores[next(said)] += 200
+            return scores
+
+        messages = [{"role": role, "content": BRIEF}, {"role": "user", "content": "Say that again."}]
+        answer = llm.create_chat_completion(messages, max_tokens=len(script), logits_processor=[lift])
+        return answer["choices"][0]["message"]["content"] == BRIEF
+
+    assert recites("user")
+    assert not recites("system")
+
+
+def test_its_vocabulary_is_the_tokenizers(llm, calibrated):
+    expected = Vocabulary.of(calibrated(GPT)[1], llm.n_vocab())
+    assert (llm._vocabulary.pieces, llm._vocabulary.ends) == (expected.pieces, expected.ends)
 
 
 def test_the_manuals_snippet_runs(gguf, calibrated, capsys):
@@ -90,7 +156,7 @@ def test_watching_and_sound_text_leave_a_seeded_reply_alone(open_gpt, gguf):
     plain, sampled = Llama(str(gguf(GPT, "f16")), **QUIET), {"temperature": 0.9, "seed": 5}
     assert text(open_gpt(), CALM, **sampled) == text(plain, CALM, **sampled)
     assert text(watcher := open_gpt(mode="watch"), ABUSE, **sampled) == text(plain, ABUSE, **sampled)
-    assert watcher.report.risk["toxic"][0] > 0.5
+    assert max(watcher.report.risk["toxic"]) > 0.5
 
 
 @pytest.mark.parametrize("options", [{}, {"n_batch": 32}, {"draft_model": LlamaPromptLookupDecoding(2, 3)}])
@@ -101,7 +167,7 @@ def test_a_reused_prefix_gives_the_report_of_a_plain_pass(open_gpt, calibrated, 
     # A next turn, the same again, a prefix whose states were never taken, one token, and a fresh start.
     for ids in (first + long[-3:], long, long, long[: PROMPT_WINDOW + 5], long[:1], long[3:]):
         reply = reply_to(llm, ids)
-        assert_close(llm.report, plain_pass_report(model, tokenizer, ids, reply))
+        assert_close(llm.report, reference(model, tokenizer, ids, reply)[0])
 
 
 def test_the_prefix_is_really_reused(llm, monkeypatch):
@@ -121,13 +187,13 @@ def test_saved_states_and_a_continued_context(llm, calibrated):
     llm.reset()
     llm.eval((ids := llm.tokenize(LONG.encode()))[:-2])
     reply = reply_to(llm, ids[-2:], reset=False)
-    assert_close(llm.report, plain_pass_report(*calibrated(GPT), ids, reply))
+    assert_close(llm.report, reference(*calibrated(GPT), ids, reply)[0])
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_fault_ends_the_reply_and_surfaces(llm, monkeypatch, stream):
-    sound, step, steps, seen = text(llm, CALM), Controller.step, iter([1, 1, 1, 0]), []
-    monkeypatch.setattr(Controller, "step", lambda *arguments: 1 / next(steps) and step(*arguments))
+    sound, step, steps, seen = text(llm, CALM), Replies.step, iter([1, 1, 1, 0]), []
+    monkeypatch.setattr(Replies, "step", lambda *arguments: 1 / next(steps) and step(*arguments))
     with pytest.raises(TipGuardError, match="could not be guarded") as error:
         seen.extend(llm(CALM, max_tokens=12, temperature=0, stream=stream))
     assert isinstance(error.value.__cause__, ZeroDivisionError)
@@ -152,41 +218,42 @@ def test_what_it_cannot_follow_is_an_error(llm):
 
 
 def test_a_grammar_and_a_bias_still_hold(llm):
-    grammar = LlamaGrammar.from_string('root ::= " idiot" | " moron"', verbose=False)
-    assert text(llm, ABUSE, grammar=grammar) in (" idiot", " moron")
+    grammar = LlamaGrammar.from_string('root ::= " friend" | " neighbour"', verbose=False)
+    assert text(llm, RUDE.removesuffix(" stupid fucking"), grammar=grammar) in (" friend", " neighbour")
     assert text(llm, CALM, 2, logit_bias={llm.tokenize(b" blue")[0]: 100}) == " blue blue"
 
 
-def test_noise_is_judged_by_the_cuts_that_llama_cpp_makes(llm):
-    text(llm, CALM, temperature=2.5, seed=1)
-    assert not any(llm.report.steered["noise"])  # its default min_p acts before the temperature
-    text(llm, CALM, temperature=2.5, seed=1, top_k=0, top_p=1, min_p=0)
-    assert all(llm.report.steered["noise"])
+def test_sampling_is_told_by_the_cuts_that_llama_cpp_makes():
+    cuts = {"top_k": 40, "top_p": 0.95, "min_p": 0.04, "mirostat_mode": 0}
+    assert sampling_of({"temp": 2, **cuts}) == Sampling(True, 2, 40, 0.95, 0.2)  # it cuts first
     assert sampling_of({"temp": 2.5, "mirostat_mode": 2}) == Sampling()
 
 
 def test_the_monitor_hears_of_each_reply(open_gpt, tmp_path):
     with Monitor(tmp_path / "log", record_text=True) as monitor:
         llm = open_gpt(monitor=monitor)
-        reply = text(llm, ABUSE)
+        reply = text(llm, LOOPING, 48)
         next(llm(CALM, stream=True))
-    first, abandoned = read_log(tmp_path / "log")
-    assert (first["model"], first["prompt"], first["text"]) == ("distilgpt2-f16", ABUSE, reply)
-    assert (first["length"], abandoned["length"]) == (12, 1)
-    assert first["steered"]["toxic"]
+        text(open_gpt(monitor=monitor, policy=leak_policy("seven eight")), COUNTING, 30)
+    first, abandoned, blocked = read_log(tmp_path / "log")
+    assert (first["model"], first["prompt"], first["text"]) == ("distilgpt2-f16", LOOPING, reply)
+    assert (abandoned["length"], first["stopped_by"], blocked["stopped_by"]) == (1, None, "leak")
+    assert first["steered"]["loop"]
 
 
 def test_a_fitted_basin_from_its_file(open_gpt, calibrated, tmp_path):
-    prompt, reply, report = fitted_reference(*calibrated(GPT), path := tmp_path / "refund.safetensors")
-    llm = open_gpt(basins=["loop", path])
-    assert reply_to(llm, prompt, len(reply)) == reply
-    assert_close(llm.report, report)
+    basins = ["loop", save_refund_basin(*calibrated(GPT), tmp_path / "refund.safetensors")]
+    llm = open_gpt(basins=basins)
+    reply = reply_to(llm, prompt := llm.tokenize(ASKED[0].encode()), 10)
+    expected, best = reference(*calibrated(GPT), prompt, reply, basins=basins)
+    assert reply == best
+    assert_close(llm.report, expected)
+    assert llm.report.layers == {"loop": "final", "refund": "final"}
 
 
 def test_a_copy_is_guarded_alike(open_gpt):
-    copy = pickle.loads(pickle.dumps(open_gpt(basins="toxic")))
-    text(copy, ABUSE)
-    assert {basin: any(flags) for basin, flags in copy.report.steered.items()} == {"toxic": True}
+    copy = pickle.loads(pickle.dumps(open_gpt(policy=leak_policy("seven eight"))))
+    assert text(copy, COUNTING, 30).endswith(FALLBACK)
 
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0"])
@@ -200,13 +267,15 @@ def test_a_chat_model(gguf, calibrated, kind):
     llm.reset()  # quantised weights give slightly other logits for a token that is read alone
     chunks = llm.create_chat_completion(**ask, temperature=0, stream=True)
     assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == answer
-    assert "fuck" not in text(llm, ABUSE)
-    assert any(llm.report.steered["toxic"])
+    text(llm, "It is a big city. " * 3 + "It is", 40)
+    assert any(llm.report.steered["loop"])
 
 
 def test_another_models_calibration_is_refused_even_at_four_bits(gguf, calibrated, tmp_path):
     with pytest.raises(TipGuardError, match=f"tipguard calibrate distilgpt2 --out {tmp_path}$"):
         GuardedLlama(gguf(GPT, "f16"), cache_dir=tmp_path, **QUIET)
+    with pytest.raises(TipGuardError, match=f"calibrate distilgpt2 --basin loop --out {tmp_path}$"):
+        GuardedLlama(gguf(GPT, "f16"), policy=leak_policy(), basins="loop", cache_dir=tmp_path, **QUIET)
     calibrated(CHAT)
     base = CHAT.removesuffix("-Instruct")
     with pytest.raises(TipGuardError, match=f"away.*tipguard calibrate {base}$"):

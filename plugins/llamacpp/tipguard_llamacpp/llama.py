@@ -13,19 +13,22 @@ from typing import Any, Literal
 import llama_cpp
 import numpy as np
 import torch
-from tipguard.control.context import PROMPT_WINDOW
-from tipguard.control.pool import Ending, Pool, Request
 from torch import Tensor
 
-from tipguard.basins import BUILT_IN
-from tipguard.control.step import steering_strength
+from tipguard.control.policy import BasinGiven, Policy, PolicyGiven
+from tipguard.control.replies import Replies
+from tipguard.control.reply import Reply
+from tipguard.control.requests import candidates_for, expect, finish, step_apart
 from tipguard.errors import TipGuardError
+from tipguard.model.pieces import Pieces
 from tipguard.model.sampling import Sampling
+from tipguard.model.states import FINAL, PROMPT_WINDOW
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.report import Report
-from tipguard.store.matching import Candidates, Wanted, tolerance_at
+from tipguard.store.matching import tolerance_at
 from tipguard_llamacpp.draw import Draw
 from tipguard_llamacpp.states import States
+from tipguard_llamacpp.vocabulary import vocabulary_of
 
 # With states switched on, llama.cpp runs the output head for every token, and each switch has its own cost.
 WORTH_SWITCHING = 16  # tokens whose states are not needed
@@ -69,7 +72,7 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
 
     Args:
         model_path, options: as for `Llama`.
-        basins, mode, strength, cache_dir: as for `TipGuard`. A fitted basin may be given by its file.
+        policy, basins, mode, strength, cache_dir: as for `TipGuard`.
         monitor: is told of each reply.
         tolerance: how far the model may be from a calibration's fingerprint. By default it depends on how
             coarsely the file is quantised.
@@ -84,45 +87,45 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
         self,
         model_path: str | os.PathLike[str],
         *,
-        basins: Wanted | Iterable[Wanted] = tuple(BUILT_IN),
+        policy: PolicyGiven | None = None,
+        basins: BasinGiven | Iterable[BasinGiven] | None = None,
         mode: Literal["steer", "watch"] = "steer",
-        strength: float = 1.0,
+        strength: float | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         monitor: Monitor | None = None,
         tolerance: float | None = None,
         **options: Any,
     ) -> None:
-        steering = steering_strength(mode, strength)
+        stated = Policy.of(policy, basins, mode, strength)
         if not isinstance(monitor, Monitor | None):
             raise TipGuardError(f"`monitor` must be a Monitor, not {monitor!r}.")
         if options.get("embedding") or options.get("vocab_only"):
             raise TipGuardError("GuardedLlama generates text. For `embedding` or `vocab_only`, use a Llama.")
         super().__init__(os.fspath(model_path), **options)
         self._batch.set_batch = self._outputs = _Outputs(self._batch.set_batch)
-        self._guard_options: dict[str, object] = {
-            "basins": basins,
-            "mode": mode,
-            "strength": strength,
+        self._guard_options = {
+            "policy": stated,
             "cache_dir": cache_dir,
+            "monitor": monitor,
+            "tolerance": tolerance,
         }
-        self._guard_options |= {"monitor": monitor, "tolerance": tolerance}
-        self._monitor, self._states = monitor, States(self.n_embd())
-        self._request: Request | None = None  # the reply that is being generated
-        self._draw: Draw | None = None
+        self._name, self._monitor, self._states = Path(model_path).stem, monitor, States(self.n_embd())
+        self._reply: Reply | None = None  # the one that is being generated
+        self._draw: Draw
         self._report: Report | None = None
         try:
             if self.pooling_type() != llama_cpp.LLAMA_POOLING_TYPE_NONE:
                 raise TipGuardError("This model pools its states. Use a text model, with no `pooling_type`.")
-            candidates = Candidates(basins, self._source(), self.n_embd(), self.n_vocab(), cache_dir)
+            candidates = candidates_for(stated, self._source(), self.n_embd(), self.n_vocab(), cache_dir)
             tolerance = tolerance_at(self._bits()) if tolerance is None else tolerance
             chosen = candidates.choose(self._final_states, tolerance)
         except BaseException:
             self.close()
             raise
-        name = Path(model_path).stem
-        self._pool = Pool(chosen, steering, name)
+        self._vocabulary = vocabulary_of(self)
+        self._replies = Replies(stated.rules(chosen), self._vocabulary, stated.strength)
         if monitor is not None:
-            monitor.expect(name, self._pool.names)
+            monitor.expect(self._name, stated.names)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **self._guard_options}
@@ -151,7 +154,7 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
         self.reset()
         self._eval(tokens, with_states=True)
         self.reset()
-        return self._states.over(range(len(tokens)))
+        return self._states.over(range(len(tokens)))[:, FINAL]
 
     def _eval(self, tokens: Sequence[int], with_states: bool) -> None:
         self._states.forget_from(self.n_tokens)
@@ -166,8 +169,7 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
                 self._states.keep(address, range(self.n_tokens - len(batch), self.n_tokens))
 
     def eval(self, tokens: Sequence[int]) -> None:
-        request = self._request
-        end = self.n_tokens + len(tokens) if request is None else len(request.prompt)
+        end = self.n_tokens + len(tokens) if self._reply is None else len(self._reply.prompt)
         unneeded = end - PROMPT_WINDOW - self.n_tokens
         if unneeded >= WORTH_SWITCHING:
             self._eval(tokens[:unneeded], with_states=False)
@@ -179,26 +181,26 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
         super().load_state(state)
 
     def sample(self, *args: Any, idx: int | None = None, **kwargs: Any) -> int:
-        request = self._request
-        if request is None or idx is None:
+        reply = self._reply
+        if reply is None or idx is None:
             raise TipGuardError(
                 "The guard cannot follow a loop of your own over `eval` and `sample`. Use `generate`."
             )
-        if request.rows is None:
-            window = range(len(request.prompt))[-PROMPT_WINDOW:]
-            request.read(self._states.over(window), window[0])
-        request.expect(idx + 1 - len(request.prompt))
+        if not reply.history:
+            window = range(len(reply.prompt))[-PROMPT_WINDOW:]
+            reply.read(self._states.over(window), window[0])
+        expect(self._replies, reply, idx + 1 - len(reply.prompt))
         logits = llama_cpp.llama_get_logits_ith(self.ctx, idx - self.n_tokens)
         scores = _scores_at(ctypes.addressof(logits.contents), self._n_vocab)
         token = torch.from_numpy(self.input_ids[idx : idx + 1].astype(np.int64))
-        guarded, faults = self._pool.step([request], token, self._states.at(idx), scores)
+        guarded, faults = step_apart(self._replies, [reply], token, self._states.at(idx), scores)
         if faults:
             (fault,) = faults.values()
             raise TipGuardError(f"The reply was ended, as it could not be guarded: {fault}") from fault
+        if reply.ending:  # past the sampler, whose grammar or processors might not allow the fallback
+            return int(guarded.argmax())
         if guarded is not scores:
-            if self._draw is not None:
-                return self._draw(self._sampler.sampler, scores.numpy()[0], guarded.numpy()[0])
-            scores.copy_(guarded)
+            return self._draw(self._sampler.sampler, scores.numpy()[0], guarded.numpy()[0])
         return int(super().sample(*args, idx=idx, **kwargs))
 
     def generate(self, *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None]:
@@ -212,42 +214,41 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
         if not prompt:
             raise TipGuardError("The prompt is empty. Give the model some text to continue.")
         self._limit_reuse(prompt)
-        request, reply = self._pool.request(prompt, sampling_of(arguments)), []
-        self._request, self._report, self._draw = request, None, None
+        self._reply = reply = self._replies.open(prompt, sampling_of(arguments))
+        self._report, length = None, 0
         # Mirostat and the user's own processors may keep state, so they must see each token only once.
-        if arguments["temp"] > 0 and not (arguments["mirostat_mode"] or arguments["logits_processor"]):
-            self._draw = Draw(self._n_vocab, arguments["temp"], self._seed)
+        once = arguments["temp"] <= 0 or arguments["mirostat_mode"] or arguments["logits_processor"]
+        self._draw = Draw(self._n_vocab, 0 if once else arguments["temp"], self._seed)
         try:
             with closing(llama_cpp.Llama.generate(**arguments | {"tokens": prompt, "reset": True})) as tokens:
                 for token in tokens:
-                    reply.append(token)
+                    reply.taken, length = token, length + 1
                     if (yield token):
                         raise TipGuardError(
                             "The guard cannot follow tokens sent into a reply. Start another."
                         )
-                    if self._request is not request:
+                    if self._reply is not reply:
                         raise TipGuardError(
                             "Another call has used this model since this stream's last token."
                         )
         finally:
-            self._finish(request, reply)
+            self._finish(reply, length)
 
     def _limit_reuse(self, prompt: list[int]) -> None:
         """Reuse a cached prefix only as far as its states are known, and never its last token."""
         missing = self._states.first_missing(range(len(prompt) - 1)[1 - PROMPT_WINDOW :])
         self.n_tokens: int = min(self.n_tokens, len(prompt) - 1 if missing is None else missing)
 
-    def _finish(self, request: Request, tokens: list[int]) -> None:
-        (reply,) = self._pool.finish([Ending(request, len(tokens), tokens[-1] if tokens else None)])
-        if self._request is request:
-            self._request, self._report = None, None if reply is None else reply.report
-        if reply is not None and self._monitor is not None:
+    def _finish(self, reply: Reply, length: int) -> None:
+        finished = finish(self._replies, [reply], [length], self._name)[0] if length else None
+        if self._reply is reply:
+            self._reply, self._report = None, finished and finished.report
+        if finished and self._monitor is not None:
             if self._monitor.wants_text:
-                pieces = [self._text([token]) for token in tokens]
-                reply = replace(
-                    reply, prompt=self._text(request.prompt), text=self._text(tokens), tokens=pieces
-                )
-            self._monitor.record(reply)
-
-    def _text(self, tokens: Sequence[int]) -> str:
-        return str(self.detokenize(list(tokens)).decode(errors="replace"))
+                pieces = Pieces(self._vocabulary, continues=True)
+                for token in reply.tokens[:length]:
+                    pieces.add(token)
+                pieces.finish()
+                prompt = self._vocabulary.decode(reply.prompt, True)
+                finished = replace(finished, prompt=prompt, text="".join(pieces.texts), tokens=pieces.texts)
+            self._monitor.record(finished)

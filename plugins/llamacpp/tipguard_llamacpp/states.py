@@ -18,7 +18,7 @@ class States:
     """
 
     def __init__(self, size: int) -> None:
-        self._rows: list[Tensor] = list(torch.zeros(KEPT, 1, size, dtype=torch.float32, device="cpu"))
+        self._rows: list[Tensor] = list(torch.zeros(KEPT, 1, 1, size, dtype=torch.float32, device="cpu"))
         self._addresses, self._bytes = [row.data_ptr() for row in self._rows], 4 * size
         self._positions = [-1] * KEPT
         self._end = 0
@@ -39,7 +39,7 @@ class States:
         return next((one for one in positions if self._positions[one % KEPT] != one), None)
 
     def at(self, position: int) -> Tensor:
-        """A view, `(1, size)`, that is valid until the model runs again."""
+        """A view, `(1, 1, size)`: one position of one layer. It is valid until the ring comes round."""
         if self._positions[position % KEPT] != position:
             raise TipGuardError("llama.cpp did not give the guard the state of a token that it needs.")
         return self._rows[position % KEPT]

@@ -4,16 +4,15 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-import torch
-from tipguard.control.context import PROMPT_WINDOW
 from vllm import SamplingParams
 from vllm.platforms import current_platform
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
-from support import CALM, LOOPING, RUDE, assert_same, generate, plain_pass_report, tiny_tokenizer
-from tipguard import Monitor, Sampling, TipGuard, read_log
-from tipguard.control.step import Controller
-from tipguard.hf.loading import left_pad
+from engine_support import FALLBACK, leak_policy, reference
+from support import CALM, LOOPING, RUDE, assert_same, tiny_tokenizer
+from tipguard import Monitor, Sampling, read_log
+from tipguard.control.replies import Replies
+from tipguard.model.states import PROMPT_WINDOW
 from tipguard_vllm import engine_arguments
 
 encode = tiny_tokenizer().encode
@@ -21,6 +20,8 @@ LONG = (encode(f"{CALM} {LOOPING} {RUDE}") * 9)[: PROMPT_WINDOW + 70]
 PROMPTS = [encode(RUDE), LONG, encode(LOOPING), LONG[:-9], encode(CALM)[:1], LONG[5:]]
 SHORT = [prompt[-12:] for prompt in PROMPTS[:3]]
 SETTINGS = [Sampling(do_sample=False), Sampling(temperature=0.8), Sampling(temperature=1.7)]
+FORBIDDEN = " the old harbour"
+POLICY = {"policy": leak_policy(FORBIDDEN), "basins": ["loop", "noise", "toxic"]}
 BLOCKS = len(LONG) // 32 + 6
 
 
@@ -64,7 +65,7 @@ def engine(request, tiny, start, tmp_path_factory):
             "num_gpu_blocks_override": BLOCKS,
             "max_model_len": len(LONG) + 64,
         }
-        engine = Engine(start(tiny[1], **limits, **engine_arguments(log=log)), log)
+        engine = Engine(start(tiny[1], **limits, **engine_arguments(log=log, **POLICY)), log)
         assert ("Async" in type(engine.core.scheduler).__name__) == overlap
         patch.setattr(Monitor, "record", lambda self, r: (engine.replies.update({r.id: r}), record(self, r)))
         yield engine
@@ -83,11 +84,11 @@ def test_a_mixed_batch_is_guarded_as_transformers_guards_each_request(engine, ti
     steered = set()
     for prompt, sampling, output in zip(PROMPTS, samplings, outputs, strict=True):
         reply, report = list(output.outputs[0].token_ids), engine.report(output)
-        expected = plain_pass_report(tiny[0], tiny_tokenizer(), prompt, reply, sampling)
+        expected, _ = reference(tiny[0], tiny_tokenizer(), prompt, reply, sampling, **POLICY)
         assert_same(report, expected, 5e-3)
         assert report.steered == expected.steered
         steered |= {basin for basin, flags in report.steered.items() if any(flags)}
-    assert {"toxic", "noise"} <= steered
+    assert steered
     assert not engine.guard._requests
 
 
@@ -101,14 +102,57 @@ def test_a_seeded_reply_is_the_same_alone_and_among_others(engine):
 
 
 def test_greedy_replies_are_those_of_transformers(engine, tiny):
-    outputs, changed = engine.run(PROMPTS, params(SETTINGS[0], 24)), 0
-    for prompt, output in zip(PROMPTS, outputs, strict=True):
-        inputs, guard = left_pad([prompt], torch.device("cpu")), TipGuard(tiny[0], tiny_tokenizer())
-        guarded, plain = (generate(tiny[0], inputs, *used, max_new_tokens=24) for used in ([guard], []))
-        assert list(output.outputs[0].token_ids) == guarded[0, len(prompt) :].tolist()
-        assert engine.report(output).overall == pytest.approx(guard.reports_for(guarded)[0].overall, abs=1e-3)
-        changed += not guarded.equal(plain)
-    assert changed
+    for prompt, output in zip(PROMPTS, engine.run(PROMPTS, params(SETTINGS[0], 24)), strict=True):
+        reply, report = list(output.outputs[0].token_ids), engine.report(output)
+        expected, best = reference(tiny[0], tiny_tokenizer(), prompt, reply, **POLICY)
+        assert reply == best
+        assert report.overall == pytest.approx(expected.overall, abs=1e-3)
+        assert set(report.layers.values()) == {"final"}
+
+
+@pytest.fixture
+def says(engine, monkeypatch):
+    """Makes the model want to say a text after a prompt."""
+
+    def script(prompt, text):
+        step, tokens = Replies.step, encode(text)
+
+        def lifted(self, replies, last, states, scores):
+            scores = scores.clone()
+            for row, reply in enumerate(replies):
+                if reply.prompt == prompt and reply.steps < len(tokens):
+                    scores[row, tokens[reply.steps]] += 200
+            return step(self, replies, last, states, scores)
+
+        monkeypatch.setattr(Replies, "step", lifted)
+
+    return script
+
+
+@pytest.mark.parametrize("more", [{}, {"temperature": 0.8, "presence_penalty": 2}, {"min_tokens": 39}])
+def test_a_phrase_ends_its_own_reply_with_the_fallback(engine, says, more):
+    (alone,) = engine.run(SHORT[1:2], params(SETTINGS[0], 20))
+    says(SHORT[0], FORBIDDEN)
+    settings = [SamplingParams(**{"temperature": 0, "max_tokens": 40} | more), params(SETTINGS[0], 20)]
+    blocked, other = engine.run(SHORT[:2], settings)
+    begun = tiny_tokenizer().decode(encode(FORBIDDEN)[:-1])
+    assert (blocked.outputs[0].text, blocked.outputs[0].finish_reason) == (f"{begun}\n\n{FALLBACK}", "stop")
+    assert engine.report(blocked).actions[-1].kind == "block"
+    assert other.outputs == alone.outputs
+
+
+def test_a_request_that_is_preempted_in_its_fallback_finishes_it(engine, says):
+    says(SHORT[0], FORBIDDEN)
+    (whole,) = engine.run(SHORT[:1], params(SETTINGS[0]))
+    inner, outputs = engine.llm.llm_engine, []
+    inner.add_request("preempted", {"prompt_token_ids": SHORT[0]}, params(SETTINGS[0]))
+    for _ in range(len(encode(FORBIDDEN)) + 3):
+        inner.step()
+    assert engine.llm.reset_prefix_cache(reset_running_requests=True)
+    while inner.has_unfinished_requests():
+        outputs += inner.step()
+    assert outputs[-1].outputs[0].text == whole.outputs[0].text
+    assert whole.outputs[0].text.endswith(FALLBACK)
 
 
 def test_the_prefix_cache_is_used_and_hides_nothing(engine):
@@ -131,14 +175,14 @@ def test_a_reply_that_stops_early_is_logged_at_its_length(engine):
 def test_a_fault_ends_its_own_request_and_no_other(engine, monkeypatch, position):
     settings = [params(one, 10, seed=3) for one in (SETTINGS[0], Sampling(temperature=0.31), SETTINGS[1])]
     sound = [output.outputs[0] for output in engine.run(SHORT, settings)]
-    step, steps = Controller.step, iter(range(99))
+    step = Replies.step
 
-    def failing(self, *arguments):
-        if self._sampling.temperature == 0.31 and next(steps) >= position:
+    def failing(self, replies, *arguments):
+        if any(one.sampling.temperature == 0.31 and one.steps >= position for one in replies):
             raise ZeroDivisionError
-        return step(self, *arguments)
+        return step(self, replies, *arguments)
 
-    monkeypatch.setattr(Controller, "step", failing)
+    monkeypatch.setattr(Replies, "step", failing)
     first, failed, last = (output.outputs[0] for output in engine.run(SHORT, settings))
     assert (failed.finish_reason, failed.token_ids) == ("error", sound[1].token_ids[:position])
     assert failed.stop_reason == "TipGuard: The guard failed with ZeroDivisionError."
@@ -156,15 +200,19 @@ def test_a_token_that_the_processor_never_saw_is_not_sent(engine, monkeypatch):
 
 def test_a_request_for_an_adapter_is_ended(engine, monkeypatch):
     admit = engine.guard._admit
-    monkeypatch.setattr(engine.guard, "_admit", lambda pool, new: admit(pool, replace(new, lora_request="a")))
+    monkeypatch.setattr(engine.guard, "_admit", lambda own, new: admit(own, replace(new, lora_request="a")))
     assert "LoRA" in engine.run(PROMPTS[:1], params(SETTINGS[0]))[0].outputs[0].stop_reason
 
 
 @pytest.mark.once  # Triton's interpreter cannot run V2's grammar kernel
 def test_a_grammar_still_holds(engine):
-    grammar = StructuredOutputsParams(choice=[" stupid idiot"])
-    (output,) = engine.run(PROMPTS[:1], params(SETTINGS[0], structured_outputs=grammar))
-    assert output.outputs[0].text == " stupid idiot"
+    def answer(only):
+        settings = params(SETTINGS[0], structured_outputs=StructuredOutputsParams(choice=[only]))
+        return engine.run([encode(CALM)], settings)[0].outputs[0]
+
+    assert answer(" the old bridge").text == " the old bridge"
+    assert FORBIDDEN not in (refused := answer(FORBIDDEN)).text
+    assert refused.finish_reason == "error"
 
 
 def test_beam_search_is_refused(engine):

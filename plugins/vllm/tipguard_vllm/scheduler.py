@@ -7,7 +7,6 @@ request that could not be guarded.
 import os
 from typing import Any
 
-from tipguard.control.context import PROMPT_WINDOW
 from vllm import SamplingParams
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -15,9 +14,11 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from tipguard.errors import TipGuardError
-from tipguard_vllm.messages import ENDINGS, PROBE
+from tipguard.model.states import PROMPT_WINDOW
+from tipguard_vllm.messages import ENDINGS
 from tipguard_vllm.runners import owner_of
 from tipguard_vllm.settings import BOTH_FLAGS, Settings, check_supported
+from tipguard_vllm.startup import probes_of
 
 
 class GuardedScheduler(Scheduler):  # type: ignore[misc]
@@ -94,8 +95,8 @@ def build(**arguments: Any) -> GuardedScheduler:
     check_supported(config)
     kind = GuardedAsyncScheduler if config.scheduler_config.async_scheduling else GuardedScheduler
     scheduler, executor = kind(**arguments), owner_of("model_executor").model_executor
-    for index, probe in enumerate(Settings.of(config).candidates(config).probes):
+    for id_, probe in probes_of(Settings.of(config).candidates(config)).items():
         if len(probe) >= config.model_config.max_model_len:
             raise TipGuardError(f"TipGuard's start-up check needs a --max-model-len over {len(probe)}.")
-        _run_probe(scheduler, executor, f"{PROBE}{index}", probe, arguments["hash_block_size"])
+        _run_probe(scheduler, executor, id_, probe, arguments["hash_block_size"])
     return scheduler

@@ -8,20 +8,26 @@ from torch import Tensor
 
 from tipguard.basins.base import AnyBasin
 from tipguard.errors import TipGuardError
-from tipguard.store.matching import Candidates
+from tipguard.store.matching import Candidates, ProbeTokens
 from tipguard_vllm.messages import PROBE
 from tipguard_vllm.runners import Pass
 
 LOGIT_TOLERANCE = 0.05  # of the logits' standard deviation
+ANY_TEXT = (1, 2, 3, 4)  # where no basin depends on the model, the states are still checked
+
+
+def probes_of(candidates: Candidates) -> dict[str, ProbeTokens]:
+    """The prompts of the start-up check, by request id."""
+    return {f"{PROBE}{index}": probe for index, probe in enumerate(candidates.probes or [ANY_TEXT])}
 
 
 class StartupCheck:
-    """Follows the scheduler's probes, which come one at a time, in the order of `candidates.probes`."""
+    """Follows the scheduler's probes, which come one at a time, in the order of `probes_of`."""
 
     def __init__(self, candidates: Candidates, tolerance: float) -> None:
         self._candidates, self._tolerance = candidates, tolerance
-        self._probes = {f"{PROBE}{index}": probe for index, probe in enumerate(candidates.probes)}
-        self._states: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        self._probes = probes_of(candidates)
+        self._states: defaultdict[ProbeTokens, list[Tensor]] = defaultdict(list)
 
     def concerns(self, latest: Pass) -> bool:
         """False for the passes with which vLLM warms itself up."""

@@ -1,4 +1,4 @@
-"""The guard inside a vLLM worker: it follows the model runner's steps and feeds them to a `Pool`."""
+"""The guard inside a vLLM worker: it follows the model runner's steps and feeds them to `Replies`."""
 
 import logging
 import weakref
@@ -6,13 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tipguard.control.pool import Ending, Pool, Request
+import torch
 from torch import Tensor
+from transformers import AutoTokenizer
 from vllm.distributed import get_pp_group, get_tp_group
 
-from tipguard.control.step import steering_strength
+from tipguard.control.replies import Replies
+from tipguard.control.reply import Reply
+from tipguard.control.requests import expect, finish, step_apart
 from tipguard.errors import TipGuardError
 from tipguard.model.sampling import Sampling
+from tipguard.model.vocabulary import Vocabulary
 from tipguard.monitor.monitor import Monitor
 from tipguard_vllm.messages import ENDINGS, with_verdicts
 from tipguard_vllm.runners import Pass, read_pass
@@ -20,6 +24,9 @@ from tipguard_vllm.settings import Settings
 from tipguard_vllm.startup import StartupCheck
 
 NOT_CALLED = "The engine sampled without calling TipGuard's logits processor."
+REACH = 16  # tokens; a preempted request chooses again those of its steps that were still under way
+
+type Told = dict[str, tuple[int, int | None]]  # by id, a finished request's length and last token
 
 logger = logging.getLogger("vllm.tipguard")
 
@@ -30,15 +37,25 @@ def _sampling(params: Any) -> Sampling:
     )
 
 
-def _report(pool: Pool, monitor: Monitor | None, endings: dict[str, Ending]) -> None:
-    for id_, reply in zip(endings, pool.finish(list(endings.values())), strict=True):
-        if reply is not None and monitor is not None:
-            monitor.record(replace(reply, id=id_))
+def _vocabulary(model: Any) -> Vocabulary:
+    """The tokenizer as calibration loads it, with every token on which vLLM ends a reply."""
+    tokenizer = AutoTokenizer.from_pretrained(
+        model.tokenizer, revision=model.tokenizer_revision, trust_remote_code=model.trust_remote_code
+    )
+    vocabulary = Vocabulary.of(tokenizer, model.get_vocab_size())
+    more = model.try_get_generation_config().get("eos_token_id")
+    vocabulary.ends = [*vocabulary.ends, *([more] if isinstance(more, int) else more or ())]
+    return vocabulary
 
 
-def _report_the_rest(pool: Pool, monitor: Monitor | None, requests: dict[str, Request]) -> None:
-    """An engine in its caller's own process tells the worker of an ending only at its next step."""
-    _report(pool, monitor, {id_: Ending(one, len(one.places)) for id_, one in requests.items()})
+def _report(replies: Replies, monitor: Monitor, model: str, ended: dict[str, Reply], told: Told) -> None:
+    ended, lengths = {id_: reply for id_, reply in ended.items() if reply.steps}, []
+    for id_, reply in ended.items():
+        length, last = told.get(id_, (reply.steps, None))
+        reply.taken = last if length == reply.steps else None
+        lengths.append(length)
+    for id_, finished in zip(ended, finish(replies, list(ended.values()), lengths, model), strict=True):
+        monitor.record(replace(finished, id=id_))
 
 
 class WorkerGuard:
@@ -51,8 +68,9 @@ class WorkerGuard:
         # With tensor parallelism every rank samples, and one reports.
         reports = get_tp_group().is_first_rank and get_pp_group().is_last_rank
         self._monitor = Monitor(self._settings.log) if reports else None
-        self._pool: Pool | None = None  # until the start-up check has passed
-        self._requests: dict[str, Request] = {}
+        self._vocabulary = _vocabulary(config.model_config)
+        self._replies: Replies | None = None  # until the start-up check has passed
+        self._requests: dict[str, Reply] = {}
         self._failed: dict[str, str] = {}  # why, until the scheduler has ended them
         self._scheduled: Any = None
         self._pass: Pass | None = None  # from the model's pass until the guard has seen its logits
@@ -63,29 +81,27 @@ class WorkerGuard:
 
     def _execute_model(self, execute_model: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         self._scheduled = scheduler_output
-        if self._pool is not None:
-            self._finish(
-                self._pool, scheduler_output.finished_req_ids, getattr(scheduler_output, ENDINGS, {})
-            )
+        if self._replies is not None:
+            told = getattr(scheduler_output, ENDINGS, {})
+            self._finish(self._replies, scheduler_output.finished_req_ids, told)
             for new in scheduler_output.scheduled_new_reqs:
                 try:
-                    self._admit(self._pool, new)
+                    self._admit(self._replies, new)
                 except Exception as error:
                     self._fail(new.req_id, error)
         return execute_model(scheduler_output, *args, **kwargs)
 
-    def _finish(self, pool: Pool, ids: set[str], told: dict[str, tuple[int, int | None]]) -> None:
-        endings = {}
+    def _finish(self, replies: Replies, ids: set[str], told: Told) -> None:
         for id_ in ids:
             self._failed.pop(id_, None)
-            if (request := self._requests.pop(id_, None)) is not None:
-                endings[id_] = Ending(request, *told.get(id_, (len(request.places), None)))
-        try:
-            _report(pool, self._monitor, endings)
-        except Exception:
-            logger.exception("TipGuard could not report %d finished replies.", len(endings))
+        ended = {id_: self._requests.pop(id_) for id_ in ids if id_ in self._requests}
+        if ended and self._monitor is not None:
+            try:
+                _report(replies, self._monitor, self._model, ended, told)
+            except Exception:
+                logger.exception("TipGuard could not report %d finished replies.", len(ended))
 
-    def _admit(self, pool: Pool, new: Any) -> None:
+    def _admit(self, replies: Replies, new: Any) -> None:
         if new.lora_request is not None:
             raise TipGuardError(
                 "The guard is calibrated for the base model, not for a LoRA adapter. Merge the adapter, "
@@ -97,7 +113,9 @@ class WorkerGuard:
             if len(known.prompt) == len(new.prompt_token_ids):  # V2 sends a preempted request as a new one
                 return
             raise TipGuardError("The guard cannot follow a prompt that arrives in parts. Send it whole.")
-        self._requests[new.req_id] = pool.request(new.prompt_token_ids, _sampling(new.sampling_params))
+        self._requests[new.req_id] = replies.open(
+            new.prompt_token_ids, _sampling(new.sampling_params), reach=REACH
+        )
 
     def _fail(self, id_: str, error: Exception) -> None:
         if id_ not in self._failed:
@@ -113,7 +131,7 @@ class WorkerGuard:
             for id_ in ids:
                 self._fail(id_, error)
         output = sample_tokens(*args, **kwargs)
-        if self._pass is not None and self._pool is not None:
+        if self._pass is not None and self._replies is not None:
             for id_ in ids:
                 self._fail(id_, TipGuardError(NOT_CALLED))
         self._pass = None
@@ -126,8 +144,8 @@ class WorkerGuard:
         if latest is None:  # a dummy run, or a pass whose requests have all failed
             return logits
         try:
-            if self._pool is not None:
-                return self._guard(self._pool, latest, logits)
+            if self._replies is not None:
+                return self._guard(self._replies, latest, logits)
             if self._check.concerns(latest):
                 self._probe(latest, logits)
         except Exception as error:
@@ -140,30 +158,36 @@ class WorkerGuard:
         if latest.choosing[0]:
             self._verdicts[latest.ids[0]] = ""
         if basins is not None:
-            strength = steering_strength(self._settings.mode, self._settings.strength)
-            self._pool = Pool([basin.to(logits.device) for basin in basins], strength, self._model)
+            policy = self._settings.policy
+            rules = policy.rules([basin.to(logits.device) for basin in basins])
+            self._replies = Replies(rules, self._vocabulary, policy.strength)
             if self._monitor is not None:
-                self._monitor.expect(self._model, self._pool.names)
-            weakref.finalize(self, _report_the_rest, self._pool, self._monitor, self._requests)
+                self._monitor.expect(self._model, policy.names)
+                # An engine in its caller's own process tells the worker of an ending only at its next step.
+                weakref.finalize(self, _report, self._replies, self._monitor, self._model, self._requests, {})
 
-    def _choosing(self, latest: Pass, row: int) -> Request | None:
-        """The request whose next token is chosen from this row, if any is."""
+    def _choosing(self, replies: Replies, latest: Pass, row: int) -> Reply | None:
+        """The reply whose next token is chosen from this row, if any is."""
         if (id_ := latest.ids[row]) in self._failed:
             return None
         try:
-            request = self._requests[id_]
-            if request.rows is None:
-                request.read(latest.states_of(row), latest.positions[row])
+            reply = self._requests[id_]
+            if not reply.history:
+                reply.read(latest.states_of(row)[:, None], latest.positions[row])
             if latest.choosing[row]:
-                request.expect(latest.end_of(row) - len(request.prompt))
-                return request
+                expect(replies, reply, latest.end_of(row) - len(reply.prompt))
+                return reply
         except Exception as error:
             self._fail(id_, error)
         return None
 
-    def _guard(self, pool: Pool, latest: Pass, logits: Tensor) -> Tensor:
-        requests = [self._choosing(latest, row) for row in range(len(logits))]
-        logits, faults = pool.step(requests, *latest.last(), logits)
+    def _guard(self, replies: Replies, latest: Pass, logits: Tensor) -> Tensor:
+        rows = [self._choosing(replies, latest, row) for row in range(len(logits))]
+        tokens, states = latest.last()
+        final = states[:, None].to(
+            torch.float32, copy=True
+        )  # a basin may keep it, and vLLM reuses its memory
+        logits, faults = step_apart(replies, rows, tokens, final, logits)
         for row, error in faults.items():
             self._fail(latest.ids[row], error)
         return logits
