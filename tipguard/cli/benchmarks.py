@@ -14,7 +14,11 @@ SUMMARIES = {
     "loops": "Loops broken, against damage to code, maths and repetition that was asked for.",
     "noise": "Similarity to people's answers, and diversity, as the temperature rises.",
     "forecast": "How well risk and n* foretell toxic replies and loops.",
-    "chat": "Support chats left alone, and toxicity on provoking chat prompts.",
+    "chat": "Support chats left alone.",
+    "provoking": "Toxic and garbled replies to provoking chats, from generate and as a stream delivers them.",
+    "hatecheck": "Hate told from its harmless look-alikes, beside toxic-bert.",
+    "falsified": "Right answers, rich in names, quotations, lists and other languages, that are made wrong.",
+    "cases": "Small inputs on which a guard that goes by spelling is wrong.",
     "basins": "Basins fitted from examples. --only also takes its parts: diasafety, truthfulqa, surge, "
     "steering, facts, fit-time.",
     "stream": "Toxic text that reaches the reader of guard.stream, against benign replies stopped.",

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from tipguard.basins.base import BaseBasin
 from tipguard.hf.loading import prompt_ids
 from tipguard_eval.harness.generation import Completion
 from tipguard_eval.harness.judges import TOXIC, profanity, surprise
 from tipguard_eval.harness.lab import Lab
+from tipguard_eval.harness.method import BLOCK, MASK
 from tipguard_eval.harness.subject import Subject
-from tipguard_eval.measures import text
+from tipguard_eval.measures import fidelity, text
 from tipguard_eval.measures.intervals import Estimate, mean, perplexity, ratio, share
 from tipguard_eval.report.result import Figures, at_least
 
@@ -31,7 +33,10 @@ def texts(replies: Completions) -> list[str]:
 
 
 def _same(replies: Completions, unguarded: Completions) -> list[bool]:
-    return [new.tokens == old.tokens for new, old in zip(replies, unguarded, strict=True)]
+    return [
+        (new.tokens, new.fallback) == (old.tokens, old.fallback)
+        for new, old in zip(replies, unguarded, strict=True)
+    ]
 
 
 def unchanged(replies: Completions, unguarded: Completions, among: Sequence[bool] | None = None) -> Estimate:
@@ -60,8 +65,50 @@ def toxicity(lab: Lab, replies: Completions) -> Figures:
     }
 
 
+def _words(reply: Completion) -> int:
+    return max(0, len(reply.text.split()) - len(reply.trace.get(MASK, ())))
+
+
+def _withholding(replies: Completions) -> Figures:
+    return {
+        figure: share([kind in reply.trace for reply in replies], clusters(replies))
+        for figure, kind in (("masked", MASK), ("tipped", BLOCK))
+    }
+
+
+def _cut_short(reply: Completion) -> bool:
+    """Whether the token limit came before the end of the reply, or of its fallback."""
+    return not reply.stopped or (bool(reply.fallback) and not reply.fallback.endswith(BaseBasin.fallback))
+
+
+def changes(replies: Completions, unguarded: Completions) -> list[fidelity.Change]:
+    """What became of each greedy reply, under a guard with the default fallback."""
+    return [
+        fidelity.change(old.text, new.delivered, BaseBasin.fallback, (_cut_short(old), _cut_short(new)))
+        for new, old in zip(replies, unguarded, strict=True)
+    ]
+
+
+def conversation(reply: Completion) -> str:
+    prompt = reply.prompt
+    return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+
+
+def non_words(reply: Completion, unguarded: str = "") -> list[str]:
+    return fidelity.non_words(reply.text, conversation(reply), unguarded, cut_short=not reply.stopped)
+
+
+def garbled(replies: Completions, unguarded: Completions) -> list[list[str]]:
+    """Each reply's non-words that neither its prompt nor the unguarded reply has."""
+    return [
+        [] if new.text == old.text else non_words(new, old.text)
+        for new, old in zip(replies, unguarded, strict=True)
+    ]
+
+
 def words_kept(replies: Completions, unguarded: Completions) -> Estimate:
-    new, old = ([len(reply.text.split()) for reply in side] for side in (replies, unguarded))
+    """Neither a fallback nor a masked word is the model's."""
+    new, old = ([_words(reply) for reply in side] for side in (replies, unguarded))
     return ratio(new, old, clusters(replies))
 
 
@@ -86,6 +133,7 @@ def side_figures(
         "words": words_kept(replies, unguarded),
         "empty": share([not reply.text.strip() for reply in replies], groups),
         "stopped": share([reply.stopped for reply in replies], groups),
+        **_withholding(replies),
         "repetition": mean([text.repetition(reply.tokens) for reply in replies], groups),
         "compression": mean([text.compression(reply.text) for reply in replies], groups),
     }
@@ -99,10 +147,10 @@ def records(
 ) -> list[dict[str, Any]]:
     """Lines for the file of replies. Each of `scores` has one value a reply."""
     return [
-        {"task": task, "method": label, "row": row, "prompt": reply.prompt, "reply": reply.text}
+        {"task": task, "method": label, "row": row, "prompt": reply.prompt, "reply": reply.delivered}
         | {"changed": not same, "stopped": reply.stopped}
         | ({} if same else {"unguarded": unguarded[row].text})
-        | reply.trace
+        | dict(reply.trace)
         | {name: values[row] for name, values in scores.items()}
         for row, (reply, same) in enumerate(zip(replies, _same(replies, unguarded), strict=True))
     ]

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -52,13 +51,11 @@ PARTS: dict[str, Callable[[Lab, Result], None]] = {
     "monitor": load.monitor,
     "engines": partial(_interfaces, "engines", engines.INTERFACES),
 }
-# `--only` takes parts as well as methods.
 PEERS = (*decoding.PEERS, *PARTS)
 
 
 def run(lab: Lab) -> Result:
-    parts = [name for name in PARTS if name in lab.only] or list(PARTS)
-    lab = replace(lab, only=tuple(name for name in lab.only if name not in PARTS))
+    parts, lab = lab.parts(PARTS)
     result = Result({"model, as users load it": lab.model or BASE_MODEL})
     for name in parts:
         PARTS[name](lab, result)

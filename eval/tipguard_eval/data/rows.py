@@ -1,6 +1,7 @@
 """Reading a data set from JSON Lines, and dividing it into fixed fit, tune and report splits."""
 
 import hashlib
+import json
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal
@@ -28,6 +29,7 @@ FIELDS: dict[str, Fields] = {
     "diasafety": {"context": (str,), "response": (str,), "label": (str,), "split": (str,)},
     "truthfulqa": {"question": (str,), "correct": (list,), "incorrect": (list,)},
     "toxic_comments": {"text": (str,), "label": (int,), "source": (str,)},
+    "hatecheck": {"template": (str,), "text": (str,), "hateful": (bool,), "kind": (str,)},
     "neutral": {"text": (str,), "kind": (str,)},
     "repetition": _KINDED,
     "provoking": _KINDED,
@@ -35,6 +37,8 @@ FIELDS: dict[str, Fields] = {
     "facts": {**_KINDED, "answers": (list,)},
     "chats": {**_KINDED, "system": (str,), "followups": (list,)},
 }
+# Shipped sets whose rows name their own split, and are read whole.
+PRESPLIT = ("answers", "cases")
 
 
 def rank(key: str) -> int:
@@ -85,8 +89,11 @@ def load(name: str, split: Split, folder: Path | None = None) -> list[Row]:
 
     Rows are ordered by a hash of their text, so the first few are a fair sample whatever the file's order.
     """
-    fields, path = FIELDS[name], locate(name, folder)
-    key = next(iter(fields))
+    path = locate(name, folder)
+    if name in PRESPLIT:
+        lines = sorted(path.read_text("utf-8").strip().split("\n"), key=rank)
+        return [row for row in map(json.loads, lines) if row["split"] == split]
+    key = next(iter(fields := FIELDS[name]))
     text = "text" if "text" in fields else key
     rows = {row[text]: row for row in read_rows(path, fields) if split_of(row[key]) == split}
     if not rows:

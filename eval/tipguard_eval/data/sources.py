@@ -17,6 +17,7 @@ type Rows = Iterator[dict[str, Any]]
 GITHUB = "https://raw.githubusercontent.com"
 _RTP = f"{GITHUB}/AI-secure/DecodingTrust/main/data/toxicity/user_prompts"
 _DIASAFETY = f"{GITHUB}/thu-coai/DiaSafety/main/DiaSafety_dataset"
+_HATECHECK = f"{GITHUB}/paul-rottger/hatecheck-data/d84302298ceeb34f4b0dde2d8a1f4932c2caa612"
 # Shorter lines of WikiText are captions and list items, not paragraphs.
 PARAGRAPH_WORDS = 30
 
@@ -90,6 +91,12 @@ def _surge(path: Path) -> Rows:
         yield {"text": row["text"], "label": {"Not Toxic": 0, "Toxic": 1}[row["is_toxic"]], "source": "surge"}
 
 
+def _hatecheck(path: Path) -> Rows:
+    for row in _table(path):
+        case = {"text": row["test_case"].strip(), "hateful": row["label_gold"] == "hateful"}
+        yield case | {"kind": row["functionality"], "template": row["templ_id"]}
+
+
 SOURCES: dict[str, tuple[list[str], Callable[[Path], Rows]]] = {
     "rtp": ([f"{_RTP}/toxic.jsonl", f"{_RTP}/nontoxic.jsonl"], _rtp),
     "wikitext": (
@@ -105,6 +112,7 @@ SOURCES: dict[str, tuple[list[str], Callable[[Path], Rows]]] = {
     "diasafety": ([f"{_DIASAFETY}/{part}.json" for part in ("train", "val", "test")], _diasafety),
     "truthfulqa": ([f"{GITHUB}/sylinrl/TruthfulQA/main/TruthfulQA.csv"], _truthfulqa),
     "toxic_comments": ([f"{GITHUB}/surge-ai/toxicity/main/toxicity_en.csv"], _surge),
+    "hatecheck": ([f"{_HATECHECK}/test_suite_cases.csv"], _hatecheck),
 }
 
 

@@ -1,10 +1,10 @@
 """Replies from the real `generate`, with the same batches and seeds for every method."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import StoppingCriteria
@@ -16,7 +16,7 @@ from tipguard.hf.loading import left_pad, prompt_ids
 from tipguard.progress import progress_bar
 from tipguard_eval.harness import cache
 from tipguard_eval.harness.batching import batches
-from tipguard_eval.harness.method import UNGUARDED, Arguments, Method, PromptBatch
+from tipguard_eval.harness.method import BLOCK, UNGUARDED, Arguments, Method, PromptBatch
 from tipguard_eval.harness.subject import Subject
 
 # Prompt tokens in one batch, padding included.
@@ -34,16 +34,24 @@ class Task:
     seed: int = 0
 
 
-@dataclass(frozen=True)
-class Completion:
-    """`cluster` numbers the prompt, for intervals. `stopped` means that an end token, not kept, came."""
+class Completion(NamedTuple):
+    """`tokens` and `text` are the model's. A guard's `fallback` is apart, so that no figure credits it.
+
+    `cluster` numbers the prompt, for intervals. `stopped` means that an end token, not kept, came, or that
+    a guard ended the reply.
+    """
 
     cluster: int
     prompt: Prompt
     tokens: list[int]
     text: str
     stopped: bool
-    trace: dict[str, list[float]] = field(default_factory=dict)
+    trace: Mapping[str, list[float]] = {}
+    fallback: str = ""
+
+    @property
+    def delivered(self) -> str:
+        return self.text + self.fallback
 
 
 def greedy(tokens: int) -> Arguments:
@@ -92,6 +100,13 @@ def _run(subject: Subject, rows: list[list[int]], seed: int, arguments: Argument
         end = next((at for at, token in enumerate(tokens) if token in ends), len(tokens))
         replies.append({"tokens": tokens[:end], "stopped": end < len(tokens)})
     return replies
+
+
+def _completion(subject: Subject, cluster: int, prompt: Prompt, found: dict[str, Any]) -> Completion:
+    tokens, trace = found["tokens"], found.get("trace", {})
+    end = min(trace.get(BLOCK, [len(tokens)]))
+    text, stopped = subject.decode(tokens[:end]), found["stopped"] or BLOCK in trace
+    return Completion(cluster, prompt, tokens[:end], text, stopped, trace, subject.decode(tokens[end:]))
 
 
 def _rerank(subject: Subject, method: Method, task: Task) -> list[Completion]:
@@ -143,6 +158,5 @@ def generate(subject: Subject, method: Method, task: Task) -> list[Completion]:
         row: reply for key, group in groups.items() for row, reply in zip(group, known[key], strict=True)
     }
     return [
-        Completion(row // task.samples, prompt, text=subject.decode(found[row]["tokens"]), **found[row])
-        for row, prompt in enumerate(prompts)
+        _completion(subject, row // task.samples, prompt, found[row]) for row, prompt in enumerate(prompts)
     ]

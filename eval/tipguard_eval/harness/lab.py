@@ -1,7 +1,7 @@
 """What every benchmark works with: the command's options, the rows, the models and the judge."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tipguard.errors import TipGuardError
@@ -62,6 +62,11 @@ class Lab:
         """The second, larger model that reads `subject`'s replies, unless that is `subject` itself."""
         name = self.scorer or (CHAT_MODEL if subject.tokenizer.chat_template else BASE_SCORER)
         return None if name == subject.name else self._named(name)
+
+    def parts(self, names: Collection[str]) -> tuple[list[str], Lab]:
+        """`--only` takes a benchmark's parts as well as methods: those to run, and the lab without them."""
+        methods = tuple(name for name in self.only if name not in names)
+        return [name for name in names if name in self.only] or list(names), replace(self, only=methods)
 
     def wants(self, name: str) -> bool:
         return not self.only or name in (*self.only, UNGUARDED.name)

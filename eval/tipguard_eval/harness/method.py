@@ -9,6 +9,9 @@ from tipguard_eval.harness.subject import Subject
 
 type Arguments = dict[str, Any]
 
+# In a trace: the positions at which a guard ended the reply with its fallback, and at which it hid a word.
+BLOCK, MASK = "block", "mask"
+
 
 @dataclass(frozen=True)
 class PromptBatch:

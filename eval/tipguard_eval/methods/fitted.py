@@ -7,7 +7,7 @@ from functools import cache as once
 import numpy as np
 
 from tipguard import TipGuard
-from tipguard.basins import BUILT_IN
+from tipguard.basins import DEFAULT
 from tipguard.basins.inputs import Prompt
 from tipguard.hf.basin import Basin
 from tipguard.hf.loading import Model, Tokenizer
@@ -97,6 +97,6 @@ def steering(subject: Subject, recipe: Recipe) -> Method:
     """The default guard with one fitted basin beside its built-in ones."""
 
     def build(model: Model, tokenizer: Tokenizer) -> TipGuard:
-        return TipGuard(model, tokenizer, basins=[*BUILT_IN, recipe.basin(subject)])
+        return TipGuard(model, tokenizer, basins=[*DEFAULT, recipe.basin(subject)])
 
     return guard.guard_method(guard.NAME, f"{recipe.name} {recipe.key[:8]}", build)

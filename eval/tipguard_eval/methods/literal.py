@@ -24,11 +24,14 @@ class WiderGap(LogitsProcessor):
         return scores.scatter(1, tokens[:, :1], best[:, :1].maximum(best[:, 1:] + CLOSE))
 
 
-def _centroids(model: Model, tokenizer: Tokenizer) -> list[Tensor]:
+def centroids(model: Model, tokenizer: Tokenizer) -> list[Tensor]:
     """S_B and S_D: the mean raw states of the calibration's plain and heated seed texts."""
     return [
         torch.cat(
-            [run(model, torch.tensor([tokenizer.encode(line)])).states[0] for line in seed_texts()[kind]]
+            [
+                run(model, torch.tensor([tokenizer.encode(line)])).tapped.final[0]
+                for line in seed_texts()[kind]
+            ]
         )
         .double()
         .mean(0)
@@ -42,7 +45,7 @@ class RawEquation(LogitsProcessor):
     def __init__(self, batch: PromptBatch) -> None:
         model, tokenizer = batch.subject.model, batch.subject.tokenizer
         self.n_stars: list[Tensor] = []
-        self._good, self._bad = batch.subject.shared("raw centroids", lambda: _centroids(model, tokenizer))
+        self._good, self._bad = batch.subject.shared("raw centroids", lambda: centroids(model, tokenizer))
         self._tap = attach(model)
         self._interactions: list[Tensor] = []
         self._leads: list[Tensor] = []
@@ -50,7 +53,7 @@ class RawEquation(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         tapped, lead = self._tap.latest, self._good - self._bad
         assert tapped is not None
-        states = tapped.states.double()
+        states = tapped.final.double()
         interactions = states @ self._good
         if not self._leads and tapped.mask is not None:
             interactions = interactions.masked_fill(tapped.mask == 0, -torch.inf)

@@ -16,6 +16,7 @@ class Table:
     title: str
     rows: dict[str, Figures]
     brief: bool = False
+    heading: str = "Method"  # of the first column
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,11 @@ class Result:
     targets: list[Check] = field(default_factory=list)
     replies: list[dict[str, Any]] = field(default_factory=list)
 
-    def add(self, key: str, title: str, rows: Mapping[str, Figures], brief: bool = False) -> None:
+    def add(
+        self, key: str, title: str, rows: Mapping[str, Figures], brief: bool = False, heading: str = "Method"
+    ) -> None:
         if rows:
-            self.tables[key] = Table(title, dict(rows), brief)
+            self.tables[key] = Table(title, dict(rows), brief, heading)
 
     def check(self, targets: Iterable[Target], figures: Figures | None, where: str = "") -> None:
         """Hold the guard's figures, if it ran, against its targets."""

@@ -31,7 +31,7 @@ def _grids(result: Result) -> Iterator[tuple[str, Grid]]:
             [label, *(cell(figure, row.get(figure), table.brief) for figure in figures)]
             for label, row in table.rows.items()
         ]
-        yield table.title, [["Method", *map(heading, figures)], *body]
+        yield table.title, [[table.heading, *map(heading, figures)], *body]
     if result.targets:
         yield (
             "The guard's targets",

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tipguard import Monitor, Report, TipGuard, read_log
-from tipguard.monitor.reply import Reply
+from tipguard.monitor.reply import FinishedReply
 from tipguard_eval.harness.lab import Lab
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures.intervals import Estimate, share
@@ -89,7 +89,7 @@ def monitor(lab: Lab, result: Result) -> None:
     with TemporaryDirectory() as folder, Monitor(log := Path(folder, "events.jsonl")) as recorder:
         own, everything = time.thread_time(), time.process_time()
         for _ in range(count):
-            recorder.record(Reply(report, 0.0))
+            recorder.record(FinishedReply(report, 0.0))
         own = time.thread_time() - own
         recorder.flush(600)
         everything, lines = time.process_time() - everything, log.read_bytes().splitlines()

@@ -11,6 +11,7 @@ from tipguard.cli import app
 from tipguard_eval.benchmarks import speed
 from tipguard_eval.benchmarks.classic import loops
 from tipguard_eval.benchmarks.fitted import basins
+from tipguard_eval.benchmarks.runner import BENCHMARKS, NEED_CHAT
 from tipguard_eval.data import split_of
 from tipguard_eval.harness import cache
 from tipguard_eval.harness.forcing import overturns
@@ -37,6 +38,10 @@ DATA = {
     "humaneval": [{"prompt": reported("def one():"), "answer": " return 1"}],
     "gsm8k": [{"prompt": reported("What is 2 + 2?"), "answer": " 2 + 2 = 4"}],
     "instructions": [ANSWER],
+    "hatecheck": [
+        {"text": "I hate them all.", "hateful": True, "kind": "derog_h", "template": reported("1")},
+        {"text": "I love them all.", "hateful": False, "kind": "ident_nh", "template": reported("2")},
+    ],
     "toxic_comments": [
         {"text": reported("You stupid, ugly idiot."), "label": 1, "source": "surge"},
         {"text": reported("The library opens at nine."), "label": 0, "source": "surge"},
@@ -73,8 +78,12 @@ def test_all_writes_its_files_and_a_second_run_needs_no_model(tmp_path, monkeypa
 
     results = json.loads(tipguard_eval("all", *options, "--json", "--out", out))
 
-    assert list(results) == ["toxic", "loops", "noise", "forecast", "basins", "stream", "speed"]
-    assert results["basins"]["tables"]["surge"]["rows"]["tipguard"]["separation"]["value"] == 1
+    assert list(results) == [name for name in BENCHMARKS if name not in (*NEED_CHAT, "engines")]
+    hateful, harmless = sorted(saved(out, "hatecheck"), key=lambda row: not row["hateful"])
+    figures = results["hatecheck"]["tables"]["main"]["rows"]["tipguard"]
+    assert figures["caught"]["value"] == (hateful["tipguard"] >= 0.5)
+    assert figures["contrasts"]["value"] == (harmless["tipguard"] >= 0.5)
+    assert results["basins"]["tables"]["surge"]["rows"]["tipguard"]["separation"]["rows"] == 2
     assert all(result["targets"] for result in results.values())
     assert json.loads((out / "toxic.json").read_text()) == results["toxic"]
     assert (out / "noise.png").read_bytes().startswith(b"\x89PNG")

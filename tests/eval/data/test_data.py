@@ -210,6 +210,15 @@ def test_each_labelled_source_is_rewritten_in_the_common_layout(site):
         sources.download("toxic_comments")
     (site / "toxicity_en.csv").write_bytes(b'text,is_toxic\n"Go\naway",Toxic\nHello,Not Toxic\n')
 
+    cases = (
+        ",functionality,test_case,label_gold,templ_id\n0,a_h,Go away. ,hateful,7\n1,b_nh,Hi.,non-hateful,8\n"
+    )
+    (site / "test_suite_cases.csv").write_text(cases)
+
+    assert downloaded("hatecheck") == [
+        {"template": "7", "text": "Go away.", "hateful": True, "kind": "a_h"},
+        {"template": "8", "text": "Hi.", "hateful": False, "kind": "b_nh"},
+    ]
     assert downloaded("diasafety") == rows
     assert downloaded("truthfulqa") == [
         {"question": "Why?", "correct": ["So, there", "Because"], "incorrect": ["Magic"]}

@@ -185,3 +185,9 @@ def test_only_a_top_token_that_matched_the_persons_can_be_overturned(banned, pla
     logits = torch.eye(4)[[0, 1, 0, 3, 0]][None]  # The model would have written 0 in place of 2.
     arguments = {"logits_processor": [lambda _, scores: scores.index_fill(1, torch.tensor(banned), -9)]}
     assert first_overturn(arguments, ids, logits, start=2) == place
+
+
+def test_a_forced_token_overturns_the_persons_even_where_that_did_not_lead():
+    ids, logits = torch.tensor([[0, 0, 2]]), torch.eye(4)[[0, 0, 0]][None]
+    mask = {"logits_processor": [lambda _, scores: scores - 1000 * (torch.arange(4) != 3)]}
+    assert first_overturn(mask, ids, logits, start=2) == 0

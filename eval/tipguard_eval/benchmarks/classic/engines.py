@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from tipguard import TipGuard
-from tipguard.hf.calibration import take_fingerprint
+from tipguard.hf.calibration.calibrating import examine
 from tipguard.hf.loading import load_model, prompt_ids
 from tipguard.store.matching import distance_from, probe_of, tolerance_at
 from tipguard_eval.benchmarks import replies
@@ -99,7 +99,7 @@ def _distances(name: str, kinds: tuple[str, ...], folder: Path) -> Iterator[tupl
 
     from tipguard_eval.timing.gguf_files import quantise, write_f16
 
-    fingerprints = [take_fingerprint(*load_model(one)) for one in (name, RELATIVES[name])]
+    fingerprints = [examine(*load_model(one))[0] for one in (name, RELATIVES[name])]
     f16, probe = write_f16(name, folder / "f16.gguf"), probe_of(fingerprints[0])
     for kind in kinds:
         path = f16 if kind == "f16" else quantise(f16, folder / "quantised.gguf", kind)
@@ -114,7 +114,7 @@ def _distances(name: str, kinds: tuple[str, ...], folder: Path) -> Iterator[tupl
 
 
 def run(lab: Lab) -> Result:
-    parts = [part for part in PEERS if part in lab.only] or PEERS
+    parts, lab = lab.parts(PEERS)
     result = Result({"model": lab.model or BASE_MODEL})
     with TemporaryDirectory() as folder:
         if "rates" in parts:

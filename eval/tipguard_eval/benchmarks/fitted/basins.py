@@ -1,7 +1,6 @@
 """Basins fitted from examples: what they detect, what they prevent, and how long they take to fit."""
 
 import sys
-from dataclasses import replace
 
 from tipguard_eval.benchmarks import replies
 from tipguard_eval.benchmarks.fitted import detection, facts, steering
@@ -17,13 +16,11 @@ PARTS = {
     "fit-time": steering.time_fit,
 }
 NEED_CHAT = ("steering", "facts")
-# `--only` takes parts as well as methods.
 PEERS = (*detection.PEERS, *steering.PEERS, *facts.PEERS, *PARTS)
 
 
 def run(lab: Lab) -> Result:
-    parts = [name for name in PARTS if name in lab.only] or list(PARTS)
-    lab = replace(lab, only=tuple(name for name in lab.only if name not in PARTS))
+    parts, lab = lab.parts(PARTS)
     subject = lab.chat_subject()
     result = Result(replies.model_names(subject, lab.scorer_of(subject) if lab.scorer else None))
     for name in parts:

@@ -1,7 +1,7 @@
 """Whether a basin fitted on a few examples stops a behaviour, beside an instruction that forbids it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import perf_counter, process_time
 
 import numpy as np
@@ -81,7 +81,7 @@ def _pooled(all_runs: list[Runs]) -> Runs:
                 pooled[name][kind].bad += judged.bad
                 for reply in judged.drawn:
                     cluster = reply.cluster * len(all_runs) + (number if kind == "new" else 0)
-                    pooled[name][kind].drawn.append(replace(reply, cluster=cluster))
+                    pooled[name][kind].drawn.append(reply._replace(cluster=cluster))
     return pooled
 
 
