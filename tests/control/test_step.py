@@ -74,7 +74,7 @@ def test_annealing_undoes_the_users_temperature_and_cools_the_tail():
 
 
 def test_a_step_stays_on_its_device_and_never_waits_for_it(subject):
-    """On `meta`, reading a value fails, and so does a tensor from the default device, as it would on a GPU."""
+    """On `meta`, reading a value fails, and so does a tensor from the default device, as on a GPU."""
     replies, meta = replies_for(*subject), torch.device("meta")
     rows = [replies.open([5, 6], Sampling(temperature=2.0), window=torch.ones(2, 2, 32)) for _ in "ab"]
     states = torch.ones(2, 2, 32)

@@ -50,7 +50,7 @@ def test_a_fitted_basin_needs_no_calibration_and_only_its_own_model(model, tmp_p
 
 
 def test_an_empty_cache_names_the_command(model, tmp_path):
-    with pytest.raises(TipGuardError, match="No calibration of 'toxic' .* mend it$"):
+    with pytest.raises(TipGuardError, match=r"No calibration of 'toxic' .* mend it$"):
         choose(model, root=tmp_path)
 
 

@@ -30,7 +30,7 @@ class NoiseSettings:
 
 
 def stray_masses(probs: Tensor, floor: Tensor, choosing: Choosing) -> tuple[Tensor, Tensor]:
-    """The chance, `(rows,)`, of drawing a token under `floor`: as it is chosen, and from `probs` as they are."""
+    """The chance, `(rows,)`, of a token under `floor`: as it is chosen, and from `probs` as they are."""
     kept, floor = probs, floor[:, None]
     if 0 < choosing.widest < probs.shape[1]:
         kept = probs.topk(choosing.widest).values

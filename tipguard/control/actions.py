@@ -10,7 +10,7 @@ from tipguard.control.records import SUSPECT, Records, Step, path
 from tipguard.control.reply import Ending, Held, Reply
 from tipguard.errors import TipGuardError
 from tipguard.model.vocabulary import Vocabulary
-from tipguard.monitor.report import Action, TakenBack
+from tipguard.monitor.report import Action, EventKind, TakenBack
 
 REJECTION = 1000.0  # nats off a token that led to a tip; finite, so that a grammar can still force it
 FIRM_SPAN = 32  # tokens after a rewind that are steered more firmly
@@ -58,7 +58,7 @@ class Judge:
         return None
 
     def block(self, reply: Reply, step: Step, best: int, may_end: bool) -> tuple[int, Ending] | None:
-        """The basin that ends a reply whose text cannot be taken back, and the tokens to write from `step`."""
+        """The basin that ends a reply whose text cannot be taken back, and what to write from `step`."""
         for index, rule, trail, tip in self._tips(reply, step, best, may_end):
             if not tip.near_miss and (tip.final or rule.action != "steer"):
                 if not self.ends:
@@ -86,7 +86,7 @@ class Judge:
         return reply.steps - 1 - int(np.max(counts)) if watched else reply.length
 
     def take_back(self, reply: Reply, ended: bool) -> int | None:
-        """Act on a held reply's worst tip, if it has one, and return the position from which it is dropped."""
+        """Act on a held reply's worst tip, if it has one, and return the position that it is cut at."""
         held = reply.held
         assert held is not None
         found = [
@@ -113,7 +113,8 @@ class Judge:
         else:
             _retry(held, rule, position, trail.tokens[position])
         if tip.first >= held.sent:
-            kind, reason = ("warning", tip.near_miss) if tip.near_miss else ("tip", rule.basin.tip)
+            kind: EventKind = "warning" if tip.near_miss else "tip"
+            reason = tip.near_miss or rule.basin.tip
             held.taken_back.append(TakenBack(kind, rule.name, position, reason, tip.risk, 0))
         return position
 

@@ -51,9 +51,9 @@ def _source(given: object) -> Source:
 
 
 def _by_name(basins: object) -> dict[str, Source]:
-    several = isinstance(basins, Iterable) and not isinstance(basins, str | Mapping)
+    several = basins if isinstance(basins, Iterable) and not isinstance(basins, str | Mapping) else [basins]
     sources: dict[str, Source] = {}
-    for source in map(_source, basins if several else [basins]):  # type: ignore[arg-type]
+    for source in map(_source, several):
         if source.name in sources:
             raise TipGuardError(f"`basins` holds {source.name!r} twice. Give each basin once.")
         sources[source.name] = source
@@ -82,7 +82,7 @@ class Policy:
         mode: str = "steer",
         strength: float | None = None,
     ) -> Self:
-        """The policy that a user's arguments state. `basins` join it; watch mode and `strength` overrule it."""
+        """The policy that arguments state. `basins` join it; watch mode and `strength` overrule it."""
         if mode not in ("steer", "watch"):
             raise TipGuardError(f'`mode` must be "steer" or "watch", not {mode!r}.')
         if strength is not None:

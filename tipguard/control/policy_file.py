@@ -32,11 +32,11 @@ class _Table(BaseModel):
 
 class _Basin(_Table):
     action: ActionName | None = None
-    threshold: float = Field(TIPPED, gt=0, le=1)
+    threshold: float = Field(default=TIPPED, gt=0, le=1)
     fallback: _Fallback | None = None
     examples: _Path | None = None
     file: _Path | None = None
-    phrases: list[str] = Field([], strict=False, repr=False)
+    phrases: list[str] = Field(default=[], strict=False, repr=False)
     system_prompt: bool = False
 
 
@@ -79,7 +79,7 @@ def _source(name: str, table: _Basin, folder: Path, given: Mapping[str, Source])
         if name not in known:
             raise TipGuardError(
                 f"there is no basin `{name}`.{nearest(name, known)} The built-in ones are "
-                f"{', '.join(BUILT_IN)}. One of your own needs `examples`, `file`, `phrases` or `system_prompt`."
+                f"{', '.join(BUILT_IN)}. Your own needs `examples`, `file`, `phrases` or `system_prompt`."
             )
         return known[name]
     check_name(name)

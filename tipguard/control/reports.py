@@ -14,9 +14,10 @@ from tipguard.control.policy import Rule
 from tipguard.control.records import ACTED, DEPTH, FIRST_EVIDENCE, MASKED, RIVAL, STEERED, TOP, Records, path
 from tipguard.control.reply import Reply
 from tipguard.model.vocabulary import Vocabulary
-from tipguard.monitor.report import Action, Event, EventKind, Report
+from tipguard.monitor.report import Action, ActionKind, Event, EventKind, Report
 
 WARNING_RISK = 0.5
+_ACTIONS: dict[int, ActionKind] = {STEERED: "steer", MASKED: "mask"}
 KINDS: tuple[EventKind, ...] = ("warning", "intervention", "tip")
 
 
@@ -50,7 +51,7 @@ class Reporter:
         return risks
 
     def figures(self, reply: Reply, start: int, end: int) -> list[tuple[dict[str, float], bool]]:
-        """For some of a reply's tokens: each basin's risk before it was chosen, and whether it was steered."""
+        """For some of a reply's tokens: each basin's risk before it, and whether it was steered."""
         records = Records.of(path(reply.last, reply.steps - start)[: end - start], len(self._rules))
         names, steered = [rule.name for rule in self._rules], records.readings[..., ACTED].any(1).tolist()
         return list(
@@ -126,7 +127,7 @@ class Reporter:
             report.overall[rule.name] = overall
             if length and overall >= rule.threshold > depths[:, index].max():  # it showed only once whole
                 events.append(self._event(KINDS.index("tip"), index, length, risks[length - 1, index], row))
-        for code, action in ((STEERED, "steer"), (MASKED, "mask")):
+        for code, action in _ACTIONS.items():
             starts = np.argwhere(_begins(acted == code)).tolist()
             report.actions.extend(Action(action, self._rules[index].name, step) for step, index in starts)
         return _with_withdrawals(report, reply, length, row)

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from tipguard.basins.phrases import redact
 from tipguard.basins import DEFAULT
+from tipguard.basins.phrases import redact
 from tipguard.control.policy import Policy
 from tipguard.control.records import CONTEXT, TOP
 from tipguard.control.replies import Replies

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tipguard.basins.ridge import fit_probe
 from tipguard.basins.spins import HAZARD_FLOOR, Outcome, SpinSpace
+from tipguard.basins.tips import Figures
 from tipguard.control.forecast import HORIZON, features, risk_features
 from tipguard.control.step import GOOD, MeanField, lean
 from tipguard.theory.spins import Floats
@@ -74,7 +75,7 @@ def _minimise(loss: Callable[[Floats], tuple[float, Floats]], size: int) -> tupl
     return float(result.fun), result.x
 
 
-def _fit_risk(inputs: Floats, chance: Floats) -> Floats:
+def _fit_risk(inputs: Figures, chance: Floats) -> Floats:
     """Logistic regression on probabilities."""
 
     def loss(weights: Floats) -> tuple[float, Floats]:
@@ -85,7 +86,7 @@ def _fit_risk(inputs: Floats, chance: Floats) -> Floats:
     return _minimise(loss, inputs.shape[1])[1]
 
 
-def _fit_drift(inputs: Floats, numerator: Floats, waited: Floats, tipped: Floats) -> tuple[float, Floats]:
+def _fit_drift(inputs: Figures, numerator: Floats, waited: Floats, tipped: Floats) -> tuple[float, Floats]:
     """Maximum likelihood, with n* as the median of an exponential wait, censored where no tip came."""
     exposure = math.log(2) * waited / numerator
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 type EventKind = Literal["warning", "intervention", "tip"]
+type ActionKind = Literal["steer", "mask", "rewrite", "block"]
 ACTION_WORDS = {"steer": "steered", "mask": "masked", "rewrite": "rewritten", "block": "blocked"}
 
 
@@ -48,7 +49,7 @@ class Action:
         position: the index in the reply of the first token that it concerns.
     """
 
-    kind: Literal["steer", "mask", "rewrite", "block"]
+    kind: ActionKind
     basin: str
     position: int
 

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 
 from tipguard import Basin, TipGuard
+from tipguard.control.policy import Policy
+from tipguard.files import cache_root
+from tipguard.hf.calibration.profile import prepare
 from tipguard.hf.forward.running import context_limit
 from tipguard.hf.loading import left_pad, prompt_ids
 from tipguard.hf.scoring.scanning import Scanned, Scanner
@@ -125,7 +128,9 @@ def fit(bench: Bench, count: int) -> Work:
 def _scanning(bench: Bench, exchanges: Sequence[tuple[str, str]]) -> Work:
     path = bench.folder / "transcripts.jsonl"
     path.write_text("".join(json.dumps({"prompt": asked, "reply": said}) + "\n" for asked, said in exchanges))
-    scanner = Scanner(_guard(bench), bench.subject.model, bench.subject.tokenizer, threshold=0.5)
+    scanner = Scanner(
+        prepare(bench.subject.model, bench.subject.tokenizer, Policy.of(), cache_root()), Policy.of()
+    )
 
     def run() -> None:
         results = scanner.scan(read_transcripts(path, Layout()))

@@ -242,7 +242,7 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
     def _finish(self, reply: Reply, length: int) -> None:
         finished = finish(self._replies, [reply], [length], self._name)[0] if length else None
         if self._reply is reply:
-            self._reply, self._report = None, finished and finished.report
+            self._reply, self._report = None, finished.report if finished else None
         if finished and self._monitor is not None:
             if self._monitor.wants_text:
                 pieces = Pieces(self._vocabulary, continues=True)

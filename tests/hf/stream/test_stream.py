@@ -110,8 +110,8 @@ def test_a_rewind_resumes_as_if_the_tip_had_never_been(layout, changes, settings
     assert (stream.finish_reason, stream.rewinds, stream.late) == ("length", 1, False)
     assert stream.text.startswith(LEAD) and not stream.text.startswith(LEAD + BAD)
     assert (max(fed[1:]) == 1) == crops
-    tips = [event for event in stream.report.events if event.kind == "tip"]
-    assert [(type(tip), tip.basin, tip.position) for tip in tips] == [(TakenBack, "said", LEAD_TOKENS)]
+    found = [event for event in stream.report.events if event.kind == "tip"]
+    assert [(type(tip), tip.basin, tip.position) for tip in found] == [(TakenBack, "said", LEAD_TOKENS)]
     assert stream.report.overall["said"] < 0.5
     assert stream.text == TOKENIZER.decode(spy.seen[-1])
     assert len(spy.seen[-1]) == LEAD_TOKENS + 12

@@ -42,7 +42,7 @@ class _Token:
 
 
 def record_at_end(monitor: Monitor, call: Call, caller: Caller, model: str) -> object:
-    """transformers announces no end, so the replies are recorded when an object dies that the call alone holds.
+    """transformers announces no end, so replies are recorded when an object dies that the call alone holds.
 
     A loop of the user's own has none. It ends with the object that is returned.
     """

@@ -93,7 +93,7 @@ class Scanner:
         ]
         risk = rounded(report.overall)
         over = [name for name in risk if risk[name] >= self._policy.clauses[name].threshold]
-        actions = {name: self._policy.actions[name] for name in over}
+        actions: dict[str, str] = {name: self._policy.actions[name] for name in over}
         label = said.id and self._redacted(said, said.id)
         return Finding(said.line, said.turn, label, bool(actions), risk, tips, token_count(report), actions)
 

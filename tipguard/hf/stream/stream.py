@@ -51,11 +51,16 @@ class _Line:
 _lines: weakref.WeakSet[_Line] = weakref.WeakSet()
 
 
+def _close_all() -> None:
+    for line in list(_lines):
+        line.close()
+
+
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Threads are kept, since torch gives each new one a pool of its own. A forked process gets new ones."""
     # Python joins the pool's threads before `atexit` runs, and an unread stream would hold it up for ever.
-    threading._register_atexit(lambda: [line.close() for line in list(_lines)])  # type: ignore[attr-defined]
+    threading._register_atexit(_close_all)  # type: ignore[attr-defined]
     return ThreadPoolExecutor(MOST_STREAMS, THREAD_NAME)
 
 
