@@ -33,8 +33,9 @@ def distance_from(fingerprint: Fingerprint, states: Tensor) -> float:
 
 def fitted_elsewhere(basin: AnyBasin, detail: str = "") -> TipGuardError:
     return TipGuardError(
-        f"The basin {basin.name!r} was fitted for {getattr(basin, 'model', '') or 'another model'!r}, and this "
-        f"model's weights, adapter or tokenizer differ from that one's{detail}. Fit it again for this model."
+        f"The basin {basin.name!r} was fitted for {getattr(basin, 'model', '') or 'another model'!r}, and "
+        f"this model's weights, adapter or tokenizer differ from that one's{detail}. "
+        "Fit it again for this model."
     )
 
 

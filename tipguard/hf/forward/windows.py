@@ -59,7 +59,7 @@ def _shared(windows: list[_Window]) -> list[list[_Window]]:
 
 
 def last_states(model: Model, texts: Sequence[list[int]], counts: Sequence[int]) -> list[Tensor]:
-    """For each text, the states, `(count, layers, size)`, of its last `count` tokens, or as many as it has."""
+    """For each text, the states, `(count, layers, size)`, of its last `count` tokens, or all that it has."""
     size = window_size(model)
     groups = _shared(
         [
