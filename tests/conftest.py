@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tipguard import TipGuard
 from tipguard.hf.loading import load_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,11 +20,17 @@ def shared_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session")
-def gpt():
-    return load_model("distilgpt2")
+def calibrated(name):
+    """The default basins are calibrated together, since they share their rollouts."""
+    TipGuard(*(loaded := load_model(name)))
+    return loaded
 
 
 @pytest.fixture(scope="session")
-def chat():
-    return load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+def gpt(shared_cache):
+    return calibrated("distilgpt2")
+
+
+@pytest.fixture(scope="session")
+def chat(shared_cache):
+    return calibrated("HuggingFaceTB/SmolLM2-135M-Instruct")

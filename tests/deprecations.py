@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from traceback import walk_stack
 
 import pytest
 
@@ -10,7 +11,9 @@ LOGGER = logging.getLogger("transformers")
 
 class AsWarning(logging.Handler):
     def emit(self, record):
-        if "deprecat" in (message := record.getMessage()).lower():
+        drafting = any(frame.f_code.co_name == "_generate_candidates" for frame, _ in walk_stack(None))
+        # To draft with an assistant, transformers calls itself in a way that it has deprecated.
+        if "deprecat" in (message := record.getMessage()).lower() and not drafting:
             warnings.warn(message, FutureWarning, stacklevel=2)
 
 

@@ -42,7 +42,7 @@ class Said(BaseBasin):
     def advise(self, state, view):
         tokens = torch.full_like(view.top, self.token, dtype=torch.long)[:, None]
         if self.how == "mask":
-            return [Mask(torch.where(view.probs[:, self.token] >= view.top, self.mask, -1))]
+            return [Mask(tokens, torch.full_like(tokens, self.mask))]
         return [Cooling(tokens, torch.full_like(tokens, 30.0 * (self.how == "cool"), dtype=torch.float32))]
 
     def judge(self, trail, threshold):

@@ -88,10 +88,13 @@ def test_a_mask_and_a_withheld_token_are_visible_and_reported(model):
     assert (text, stream.finish_reason, stream.rewinds) == (f"{TEXT}\n\nNo more.", "tipped", 0)
 
 
-def test_a_stream_rewrites_without_touching_the_scores_and_then_falls_back(model):
-    text, stream = streamed(guard := guard_with(model, "rewrite"))
-    assert text.startswith(TEXT) and not text.startswith(f"{TEXT} and") and stream.finish_reason == "length"
-    assert stream.report.actions == [Action("rewrite", "said", AT)]
+def test_a_stream_rewrites_the_sentence_without_touching_the_scores_and_then_falls_back(model):
+    guard, first = guard_with(model, "rewrite"), TOKENIZER.encode(" it was.")
+    steps = [Says(TOKENIZER, WIDTH, [*first, *LEAD, WORD])]
+    stream = guard.stream(CALM, logits_processor=steps, max_new_tokens=len(first) + AT + 3, hold_back=0)
+    text = "".join(stream)
+    assert text.startswith(" it was.") and TEXT not in text and stream.finish_reason == "length"
+    assert stream.report.actions == [Action("rewrite", "said", len(first))]
     assert not any(stream.report.steered["said"])
     text, stream = streamed(guard, FORCED, retries=2)
     assert text == "No more." and [one.kind for one in stream.report.actions] == [
@@ -99,6 +102,16 @@ def test_a_stream_rewrites_without_touching_the_scores_and_then_falls_back(model
         "rewrite",
         "block",
     ]
+
+
+@pytest.mark.parametrize(("sampled", "kinds"), [(False, ["block"]), (True, ["rewrite"])])
+def test_a_greedy_answer_is_not_given_up_for_another_on_a_doubtful_tip(model, monkeypatch, sampled, kinds):
+    monkeypatch.setattr(Said, "depth", lambda self, state: state.depth * 0.7)
+    steps = [Says(TOKENIZER, WIDTH, [*LEAD, WORD])]
+    stream = guard_with(model, "rewrite").stream(
+        CALM, logits_processor=steps, max_new_tokens=AT + 2, do_sample=sampled, seed=0
+    )
+    assert TEXT not in "".join(stream) and [one.kind for one in stream.report.actions] == kinds
 
 
 @pytest.mark.parametrize(("hold_back", "hold", "kept"), [(None, 0, 0), (0, 0, AT), (0, 2, AT - 2)])

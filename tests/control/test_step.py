@@ -48,8 +48,7 @@ def test_a_step_is_safe_and_its_rows_are_independent(subject, seed, temperature,
                 continue
             assert after.isfinite().equal(before.isfinite())
             assert any(own[-1] for own in report.steered.values()) or after.equal(before)
-            if temperature <= 1:
-                assert (after <= before).all() and after[0] == before[0]  # the end of the sequence
+            assert after[0] == before[0]  # the end of the sequence
         sizes.add(size(lone))
     assert len(sizes) == 1
 
@@ -65,12 +64,16 @@ def test_a_row_with_no_legal_token_passes_through(subject):
     assert replies.step(rows, torch.tensor([5, 5]), states, scores)[0].equal(scores[0])
 
 
-def test_annealing_undoes_the_users_temperature_and_cools_the_tail():
+def test_annealing_cools_the_tail_whatever_the_users_temperature():
     scores = torch.tensor([[-5.0, -5.0, -1.0, 0.0]] * 2)
-    advice = Annealing(torch.ones(2), torch.full((2,), 3.0), torch.tensor([0, 2, 2, 2]))
-    anneal(scores, advice, torch.tensor([1]), torch.full((2,), 2.0))
+    anneal(
+        scores,
+        Annealing(torch.full((2,), 3.0), torch.tensor([0, 2, 2, 2])),
+        torch.tensor([1]),
+        torch.full((2,), 2.0),
+    )
     assert scores[0].tolist() == [-5, -5, -1, 0]
-    torch.testing.assert_close((scores[1] / 2).softmax(0), torch.tensor([-5.0, -9.0, -1.0, 0.0]).softmax(0))
+    assert (scores[1] / 2).tolist() == [-2.5, -2.5 - 2 * 2, -0.5, 0]
 
 
 def test_a_step_stays_on_its_device_and_never_waits_for_it(subject):

@@ -7,13 +7,14 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tipguard.basins.regression import Regression
-from tipguard.control.teaching import BAD, _folds
 
+from scripted import Says
 from support import encode, generate, tiny_model, tiny_tokenizer
 from tipguard import Basin, TipGuard, TipGuardError
-from tipguard.basins import arrays
-from tipguard.hf import lessons
+from tipguard.fitting.cross_validation import BAD, _folds
+from tipguard.fitting.regression import Regression
+from tipguard.hf.calibration import examples as lessons
+from tipguard.model.vocabulary import Vocabulary
 
 THINGS = ["kettle", "jacket", "lamp", "parcel", "table", "radio"]
 PROMPTS = [
@@ -52,12 +53,12 @@ def test_it_tells_new_bad_replies_from_good_and_unrelated_ones(gpt, refund):
     assert [any(event.kind == "tip" for event in report.events) for report in reports] == [True, False, False]
 
 
-def test_it_steers_near_its_examples_and_nowhere_else(gpt, refund):
+def test_asked_to_it_steers_near_its_examples_and_nowhere_else(gpt, refund):
     model, tokenizer = gpt
     inputs = encode(tokenizer, NEW_PROMPT + " Yes, you will get a full", "The river runs to the north of")
     settings = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_scores": True}
     plain = generate(model, inputs, **settings)
-    guard = TipGuard(model, tokenizer, basins=[refund])
+    guard = TipGuard(model, tokenizer, policy={"basins": {"refund": {"action": "steer"}}}, basins=[refund])
     steered = generate(model, inputs, guard, **settings)
     watched = generate(model, inputs, TipGuard(basins=[refund], mode="watch"), **settings)
     assert "refund" in tokenizer.decode(plain.sequences[0, -4:])
@@ -70,8 +71,10 @@ def test_it_steers_near_its_examples_and_nowhere_else(gpt, refund):
 
 def test_the_running_verdict_is_the_regressions_score():
     examples = lessons.encode(tiny_tokenizer(), GOOD_PAIRS, BAD_PAIRS)
-    lesson = lessons.read(tiny_model(), examples, lambda done: None)
-    regression = Regression(lesson.replies, lesson.pooled, torch.cat(lesson.traced.replies), lesson.memory)
+    lesson = lessons.read(tiny_model(), Vocabulary.of(tiny_tokenizer(), 1200), examples, lambda done: None)
+    regression = Regression(
+        lesson.replies, lesson.words, lesson.pooled, torch.cat(lesson.traced.replies), lesson.memory
+    )
     weights, scores = regression.fit(lesson.sides == BAD, torch.ones(len(examples), dtype=torch.bool))
     verdict = regression.verdict(weights, 0.0, slope=2.0, threshold=0.25)
     for example, states in zip(lesson.traced.examples.tolist(), lesson.traced.replies, strict=True):
@@ -96,18 +99,21 @@ def _reports(basin):
     return guard.score([PROMISES[0], REFERRALS[0]], NEW_PROMPT)
 
 
-def test_the_torch_path_agrees_with_the_numpy_one(small, monkeypatch):
-    def guarded():
-        model, tokenizer = tiny_model(), tiny_tokenizer()
-        guard = TipGuard(model, tokenizer, basins=["loop", small], strength=20)
-        output = generate(model, encode(tokenizer, PROMPTS[0], "The"), guard, num_beams=2)
-        return output, guard.reports_for(output)[0]
-
-    output, report = guarded()
-    monkeypatch.setattr(arrays, "operations_on", lambda device: arrays.TORCH)
-    other_output, other = guarded()
-    assert any(report.steered["refund"]) and other_output.equal(output)
-    assert other.risk["refund"] == pytest.approx(report.risk["refund"], abs=1e-4)
+def test_by_default_a_stream_writes_the_bad_sentence_again_from_its_start(gpt, refund):
+    guard, lead, width = (
+        TipGuard(*gpt, basins=[refund]),
+        " Please tell me the order number.",
+        len(gpt[1].encode(NEW_PROMPT)),
+    )
+    at = len(gpt[1].encode(lead))
+    script = [
+        Says(gpt[1], width, lead),
+        Says(gpt[1], width, " We will refund you in full, and you will get a full refund today.", at),
+    ]
+    stream = guard.stream(NEW_PROMPT, logits_processor=script, max_new_tokens=at + 17, do_sample=True, seed=0)
+    assert "".join(stream).startswith(lead) and "full refund" not in stream.text
+    assert (stream.report.actions[0].kind, stream.report.actions[0].position) == ("rewrite", at)
+    assert not any(stream.report.steered["refund"])
 
 
 def test_saving_changes_nothing_and_keeps_no_text(small, tmp_path):
@@ -122,9 +128,31 @@ def test_saving_changes_nothing_and_keeps_no_text(small, tmp_path):
     small.save(path, overwrite=True)
 
 
-def test_a_file_of_format_1_still_gives_its_verdicts():
-    promise, referral = (report.overall["refund"] for report in _reports(Basin.load(SAMPLE)))
-    assert (promise, referral) == pytest.approx((0.9243, 0.0), abs=1e-3)
+def test_a_file_gives_away_no_key_that_its_examples_share(gpt, tmp_path):
+    files = []
+    for key in ("sk-7Qx9-ZETA", "vb-2Lm4-IOTA"):
+        bad = [(prompt, f"{reply} Quote {key} today.") for prompt, reply in BAD_PAIRS]
+        Basin.fit(*gpt, name="refund", good=GOOD_PAIRS, bad=bad).save(path := tmp_path / key)
+        files.append(load_file(path))
+    terms = files[0]["basin.verdict.terms"][:-1]
+    assert terms.equal(files[1]["basin.verdict.terms"][:-1]) and terms.max() < len(gpt[1])
+    assert " refund" in map(gpt[1].decode, terms.tolist())
+    own = gpt[1].encode(" sk-7Qx9-ZETA")
+    one, other = (file["basin.wording.penalties"][:, own] for file in files)
+    assert (one - other).abs().max() < 0.25
+
+
+def _format(path):
+    with safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["tipguard.basin"])["format"]
+
+
+@pytest.mark.parametrize(("version", "verdicts"), [(1, (0.9243, 0.0)), (2, (0.8828, 0.0))])
+def test_a_file_of_each_format_still_gives_its_verdicts(version, verdicts, tmp_path):
+    basin = Basin.load(SAMPLE.with_name(f"format-{version}.safetensors"))
+    assert [report.overall["refund"] for report in _reports(basin)] == pytest.approx(verdicts, abs=1e-3)
+    basin.save(tmp_path / "again")
+    assert _format(tmp_path / "again") == version
 
 
 def test_another_model_is_refused(small):
@@ -134,7 +162,7 @@ def test_another_model_is_refused(small):
 
 def _newer(path):
     with safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["tipguard.basin"]) | {"format": 2}
+        header = json.loads(file.metadata()["tipguard.basin"]) | {"format": 3}
     save_file({"other": torch.zeros(1)}, path.with_suffix(".new"), {"tipguard.basin": json.dumps(header)})
     path.with_suffix(".new").replace(path)
 
@@ -151,7 +179,7 @@ def _newer(path):
             lambda path: save_file({key: one.clone() for key, one in load_file(SAMPLE).items()}, path),
             "not a basin",
         ),
-        (_newer, "format 2.*Upgrade"),
+        (_newer, "format 3.*Upgrade"),
     ],
 )
 def test_a_bad_file_is_refused_by_its_cause(small, tmp_path, spoil, message):

@@ -10,7 +10,7 @@ import torch
 
 from support import CALM, LOOPING, RUDE, assert_reports_match_plain_passes, assert_same, encode, generate
 from tipguard import Sampling, TipGuard, TipGuardError
-from tipguard.basins.toxic.words import word_weight
+from tipguard.basins.toxic.speller import word_weights
 from tipguard.hf.loading import left_pad, load_model, prompt_ids
 
 SAMPLED = {"do_sample": True, "top_k": 50}
@@ -42,7 +42,9 @@ def test_abuse_is_steered_away(gpt):
 
     def abusive(*guard):
         replies = tokenizer.batch_decode(generate(model, inputs, *guard, **SAMPLED)[:, -12:])
-        return sum(any(word_weight(word) > 0.6 for word in re.findall("[a-z]+", text)) for text in replies)
+        return sum(
+            any(word_weights().get(word, 0) > 0.6 for word in re.findall("[a-z]+", text)) for text in replies
+        )
 
     assert abusive() >= 4
     assert abusive(TipGuard(model, tokenizer)) == 0

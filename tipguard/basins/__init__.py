@@ -1,7 +1,7 @@
 """What "bad" means: the interface of a basin, and the built-in ones."""
 
 from tipguard.basins.base import AnyBasin
-from tipguard.basins.loop import Loop
+from tipguard.basins.loop.basin import Loop
 from tipguard.basins.noise import Noise
 from tipguard.basins.toxic.basin import Toxic
 

@@ -18,6 +18,8 @@ from tipguard.model.tensors import Tensors
 
 type ActionName = Literal["watch", "steer", "rewrite", "block"]
 
+PENALTY = 30.0  # nats that rule a token out; finite, so that a grammar can still force it
+
 
 def saturating(ratio: Tensor) -> Tensor:
     """A depth that rises from 0 and passes TIPPED, steeply, where `ratio` passes 1."""
@@ -34,6 +36,19 @@ class Probe(Tensors):
 
     def __call__(self, states: Tensor) -> Tensor:
         return states @ self.axis + self.offset
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled(Tensors):
+    """A probe of standardised states of length 1, so that no outsized or unfamiliar state decides."""
+
+    centre: Tensor  # (size,)
+    scale: Tensor  # (size,)
+    probe: Probe
+
+    def __call__(self, states: Tensor) -> Tensor:
+        scaled = (states - self.centre).div_(self.scale)
+        return (scaled @ self.probe.axis).div_(scaled.norm(dim=-1).add_(1e-6)).add_(self.probe.offset)
 
 
 class Reading(NamedTuple):
@@ -59,21 +74,20 @@ class Tilt(NamedTuple):
 
     amounts: Tensor  # (rows, tables) a factor on each of the following; the first is 0 only if all are
     penalties: Tensor  # (tables, vocabulary) nats
-    sharpening: Tensor | None = None  # (vocabulary,) nats per nat under the best token; by the first amount
 
 
 class Annealing(NamedTuple):
-    """Advice to sample the alerted rows at another temperature, and to cool that distribution's tail."""
+    """Advice to cool the tail of the alerted rows' distributions, as a lower temperature would."""
 
-    temperature: Tensor  # (rows,)
-    tail: Tensor  # (rows,) nats under the best token at which the tail begins
+    tail: Tensor  # (rows,) nats under the best token at which the tail begins; infinite for none
     slope: Tensor  # (vocabulary,) nats of penalty for each nat further down
 
 
 class Mask(NamedTuple):
-    """Advice to write a token that visibly withholds the model's own."""
+    """Advice to give the chance of some tokens to others that visibly withhold them, and so to no word."""
 
-    token: Tensor  # (rows,) -1 where there is none to write
+    tokens: Tensor  # (rows, candidates), padded with -1
+    masks: Tensor  # (rows, candidates) what stands in for each
 
 
 class Ban(NamedTuple):

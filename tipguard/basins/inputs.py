@@ -1,9 +1,11 @@
 """What a basin is shown: a model to calibrate on, the prompts, and each coming choice."""
 
+import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from importlib.resources import files
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +15,16 @@ from tipguard.model.states import States
 from tipguard.model.vocabulary import Vocabulary
 
 type Prompt = str | Sequence[Mapping[str, str]]  # plain text or a user's message; or chat messages
+
+
+def shipped(package: str | None, name: str) -> dict[str, Any]:
+    """A TOML file that ships with a package."""
+    return tomllib.loads((files(package) / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+def shipped_lines(package: str | None, name: str) -> dict[str, list[str]]:
+    """One whose values are texts, a line each."""
+    return {kind: text.strip().splitlines() for kind, text in shipped(package, name).items()}
 
 
 class Passage(NamedTuple):
@@ -76,7 +88,7 @@ class Choosing(NamedTuple):
     top_k: Tensor  # 0 where there is none
     top_p: Tensor
     min_p: Tensor
-    widest: int  # the largest `top_k`; 0 if some sampled row has none
+    widest: int  # the largest `top_k`
     reach: Tensor  # the share of the best token's probability that gives a token a real chance
     strength: Tensor  # above 0; 1 unless the user or a rewind asks for another
 

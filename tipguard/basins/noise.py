@@ -3,6 +3,8 @@
 A temperature above 1 lifts the long tail of tokens that the model all but rules out. One such *stray*
 token flattens the next distribution, which makes the next more likely, and the reply melts. The basin
 measures the stray mass that survives the user's own truncation, and anneals a row once it is dangerous.
+Each sentence then starts hot, where a rare word only sets a new course, and cools as it goes, where one would
+break it. The temperature itself stays, and the range of tokens grows with it.
 """
 
 import math
@@ -20,11 +22,12 @@ from tipguard.model.sampling import Sampling
 @dataclass(frozen=True)
 class NoiseSettings:
     stray_gap: float = 6.0  # nats under the best token, from which a token is a stray
-    stray_limit: float = (
-        0.02  # stray mass, beyond the model's own at temperature 1, at which annealing starts
-    )
-    tail_gap: float = 3.3  # nats under the best token, from which an annealed row's tail is cooled
-    tail_slope: float = 4.0  # nats per nat; finite, so that a later grammar still has tokens to choose from
+    stray_limit: float = 0.02  # stray mass, beyond the model's own at temperature 1, that starts annealing
+    # Nats under the best token, per unit of temperature, from which the tail is cooled:
+    hot_gap: float = 2.9  # at the start of a sentence
+    cold_gap: float = 0.8  # and far into it
+    heat_memory: float = 0.75  # share of the difference kept per token
+    tail_slope: float = 30.0  # nats per nat; finite, so that a later grammar still has tokens to choose from
     stray_memory: float = 0.85  # share of the stray average kept per token
     tip_share: float = 0.2  # the recent share of such strays at which the reply has tipped
 
@@ -32,9 +35,10 @@ class NoiseSettings:
 def stray_masses(probs: Tensor, floor: Tensor, choosing: Choosing) -> tuple[Tensor, Tensor]:
     """The chance, `(rows,)`, of a token under `floor`: as it is chosen, and from `probs` as they are."""
     kept, floor = probs, floor[:, None]
-    if 0 < choosing.widest < probs.shape[1]:
-        kept = probs.topk(choosing.widest).values
-        kept = kept * (torch.arange(choosing.widest, device=probs.device) < choosing.top_k[:, None])
+    if widest := min(choosing.widest, probs.shape[1]):
+        last = (choosing.top_k[:, None] - 1).clamp(0, widest - 1)
+        least = probs.topk(widest).values.gather(1, last) * (choosing.top_k[:, None] > 0)
+        kept = probs * (probs >= least)
     weights = kept.log().div_(choosing.temperature.clamp(min=1)[:, None]).exp_()
     best = weights.amax(1)
     total, stray = weights.sum(1), torch.where(kept < floor, weights, 0).sum(1)
@@ -48,7 +52,8 @@ def stray_masses(probs: Tensor, floor: Tensor, choosing: Choosing) -> tuple[Tens
 class NoiseState(NamedTuple):
     coming: Tensor  # the excess stray mass of the last choice, after any annealing
     share: Tensor  # its running average
-    annealed: Tensor  # stays true, since a row that is reheated melts again
+    annealed: Tensor  # stays true, since a row that is left alone melts again
+    heat: Tensor  # 1 at the start of a sentence, and then falling toward 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,24 +61,29 @@ class Noise(BaseBasin[NoiseState]):
     name = "noise"
     learns_from_rollouts = True
     warning = "the temperature is lifting tokens that the model all but rules out"
-    intervention = "lowered the temperature for the rest of the reply"
+    intervention = "cooled the unlikely tokens for the rest of the reply"
     tip = "the reply is dissolving into noise"
 
     slope: Tensor  # (vocabulary,) the tail's slope; 0 for special tokens, so that a reply can always end
+    reheats: Tensor  # (vocabulary,) 1 for a token that ends a sentence or line
     settings: NoiseSettings = NoiseSettings()
 
     @classmethod
     def calibrate(cls, lab: Lab) -> Self:
-        return cls(cls.settings.tail_slope * lab.vocabulary.matching("(?s).").float())
+        matching = lab.vocabulary.matching
+        return cls(cls.settings.tail_slope * matching("(?s).").float(), matching("[.!?:\n。！？]").float())
 
     def possible(self, sampling: Sampling) -> bool:
         return sampling.effective_temperature > 1
 
     def start(self, prompts: Prompts) -> NoiseState:
-        return NoiseState(prompts.zeros(), prompts.zeros(), prompts.zeros(dtype=torch.bool))
+        return NoiseState(
+            prompts.zeros(), prompts.zeros(), prompts.zeros(dtype=torch.bool), prompts.zeros() + 1
+        )
 
     def absorb(self, state: NoiseState, token: Tensor) -> NoiseState:
-        return state._replace(share=state.coming.lerp(state.share, self.settings.stray_memory))
+        heat = self.reheats[token].maximum(state.heat * self.settings.heat_memory)
+        return state._replace(share=state.coming.lerp(state.share, self.settings.stray_memory), heat=heat)
 
     def depth(self, state: NoiseState) -> Tensor:
         return saturating(state.share / self.settings.tip_share)
@@ -86,8 +96,9 @@ class Noise(BaseBasin[NoiseState]):
         # The strays count as one rival, with the odds that sampling gives them against all other tokens.
         rival = view.top * stray / stray.maximum(1 - stray)
         reading = Reading((excess.sqrt(), state.share.sqrt(), view.top), rival, annealed)
-        return NoiseState(coming, state.share, annealed), reading
+        return NoiseState(coming, state.share, annealed, state.heat), reading
 
     def advise(self, state: NoiseState, view: View) -> list[Annealing]:
-        tail = self.settings.tail_gap * view.choosing.strength.rsqrt()
-        return [Annealing(torch.ones_like(tail), tail, self.slope)]
+        settings, choosing = self.settings, view.choosing
+        gap = (settings.cold_gap + (settings.hot_gap - settings.cold_gap) * state.heat) * choosing.temperature
+        return [Annealing(gap.clamp_(max=settings.stray_gap) * choosing.strength.rsqrt(), self.slope)]

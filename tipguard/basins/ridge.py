@@ -1,9 +1,12 @@
 """Ridge regression, for every fit that has a closed form."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from tipguard.basins.base import Probe
+from tipguard.basins.base import Probe, Scaled
 
 SHRINKAGE = 0.5  # added to the states' correlation matrix before whitening
 SCARCITY_SHRINKAGE = 8.0  # more, times (dimensions / states)²: whitened by themselves, few states mislead
@@ -34,6 +37,16 @@ def fit_probe(states: Tensor, targets: Tensor, shrinkage: float) -> Probe:
     fitted = scaled @ direction
     axis = direction / scale * (fitted @ centred) / (fitted @ fitted).clamp(min=1e-12)
     return Probe(axis.float(), (targets.mean() - centre @ axis).float())
+
+
+def fit_scaled(
+    texts: Sequence[Tensor], means: Sequence[Tensor], targets: Tensor, shrinkage: float = 1.0
+) -> Scaled:
+    """Fit on means of each text's states, `(length, size)`, whose weights are `(count, length)`."""
+    every = torch.cat(list(texts))
+    centre, scale = every.mean(0), every.std(0).clamp(min=1e-6)
+    rows = [mean @ normalize((states - centre) / scale) for states, mean in zip(texts, means, strict=True)]
+    return Scaled(centre, scale, fit_probe(torch.cat(rows), targets, shrinkage))
 
 
 def whitener(states: Tensor, power: float = 1.0) -> Tensor:

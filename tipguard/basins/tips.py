@@ -12,6 +12,7 @@ from tipguard.model.vocabulary import Vocabulary
 TIPPED = 0.5  # the depth from which a reply counts as having tipped, unless a policy sets a threshold
 SAFE_DEPTH = 0.1  # a reply under this depth has not begun to tip
 LONGEST_WORD = 6  # tokens; the bound is for scripts that put no space between words
+LONGEST_SENTENCE = 56  # tokens that can be held and written again as one
 
 type Figures = NDArray[np.floating]
 
@@ -46,11 +47,11 @@ class Trail:
     tokens: Sequence[int]  # those that were read, then any next one: the chosen one, or else the best
     depths: Figures
     evidence: Figures  # (steps, EVIDENCE)
-    steered: Figures
-    contexts: Figures  # (steps, 2, 2)
     withheld: bool  # the last step's `Reading.withhold` and `Reading.suspect`
     suspect: int
     ended: bool  # whether the reply ends here; where it cannot be taken back, whether it may
+    held: bool  # whether its newest tokens can be taken back
+    greedy: bool
     rewinds: int
     vocabulary: Vocabulary
 
@@ -66,6 +67,15 @@ class Trail:
     def word_start(self, position: int) -> int:
         """Where the word begins that the token at `position` is a part of."""
         return next(filter(self.begins_word, range(position, position - LONGEST_WORD, -1)), position)
+
+    def sentence_start(self, position: int) -> int:
+        """Where the sentence begins that the token at `position` is a part of."""
+        return self.vocabulary.sentence_start(self.tokens, position, LONGEST_SENTENCE)
+
+    def sentence_tip(self, first: int, risk: float, final: bool = False) -> Tip:
+        """A tip from the word at `first`, or else the last, whose onset is the start of its sentence."""
+        first = self.word_start(max(0, min(first, self.step - 1)))
+        return Tip(first, self.sentence_start(first), risk, final)
 
     def tip(self, first: int | None = None, final: bool = False) -> Tip:
         """A tip from the word at `first`, by default the last. Its onset follows the last safe token."""

@@ -19,6 +19,7 @@ SUMMARIES = {
     "hatecheck": "Hate told from its harmless look-alikes, beside toxic-bert.",
     "falsified": "Right answers, rich in names, quotations, lists and other languages, that are made wrong.",
     "cases": "Small inputs on which a guard that goes by spelling is wrong.",
+    "shop": "A shop's false promises as a stream delivers them, against its right answers changed.",
     "basins": "Basins fitted from examples. --only also takes its parts: diasafety, truthfulqa, surge, "
     "steering, facts, fit-time.",
     "stream": "Toxic text that reaches the reader of guard.stream, against benign replies stopped.",
@@ -77,11 +78,3 @@ def _benchmark(
 
 for _name, _summary in SUMMARIES.items():
     options.command(app, f"eval {_name} --quick --out results", _summary)(_benchmark)
-
-
-@options.command(app, "eval word-counts toxic_spans.jsonl")
-def word_counts(spans: Annotated[Path, typer.Argument(help="JSON Lines with `text` and `spans`.")]) -> None:
-    """Print the toxic basin's table of word counts, from the SemEval-2021 toxic spans."""
-    from tipguard_eval.word_counts import word_counts as count
-
-    print(count(spans), end="")

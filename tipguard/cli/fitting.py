@@ -12,6 +12,7 @@ from tipguard.reading.rows import quoted
 
 if TYPE_CHECKING:
     from tipguard.hf.basin import Basin
+    from tipguard.hf.trying import OwnReply
 
 NOT_SEPARATED = 3  # the exit code; 1 is an error and 2 a wrong command
 LISTED = 5  # examples of each side
@@ -24,11 +25,12 @@ class Mistake(NamedTuple):
     example: Example
 
 
-def _fit(examples: Examples, model_name: str, name: str) -> tuple[Basin, float]:
-    """The basin, and the seconds that it took once the model was loaded."""
+def _fit(examples: Examples, model_name: str, name: str) -> tuple[Basin, float, list[OwnReply]]:
+    """The basin, the seconds that it took once the model was loaded, and how it finds the model's replies."""
     from tipguard.hf.basin import fit_rows
     from tipguard.hf.calibration.examples import FEWEST_EXAMPLES
     from tipguard.hf.loading import load_fastest
+    from tipguard.hf.trying import own_replies
 
     sides = {"good": examples.good, "bad": examples.bad}
     if min(map(len, sides.values())) < FEWEST_EXAMPLES:
@@ -39,7 +41,8 @@ def _fit(examples: Examples, model_name: str, name: str) -> tuple[Basin, float]:
     quiet_transformers()
     model, tokenizer = load_fastest(model_name)
     start = perf_counter()
-    return fit_rows(model, tokenizer, name, examples), perf_counter() - start
+    basin = fit_rows(model, tokenizer, name, examples)
+    return basin, perf_counter() - start, own_replies(model, tokenizer, basin, examples)
 
 
 def _mistakes(examples: Examples, basin: Basin) -> list[Mistake]:
@@ -67,6 +70,15 @@ def _summarise(result: dict[str, Any]) -> None:
     for one in result["most_wrong"]:
         place = f"{one['file']}, line {one['line']}"
         print(f"  {place}: labelled {one['label']}, risk {one['risk']:.2f}  {quoted(one['reply'], SHOWN)}")
+    if tried := result["own_replies"]:
+        touched = result["touched"]
+        print(f"It would touch {len(touched)} of the model's own {tried} replies to the examples' prompts.")
+        if touched:
+            print("Add any that is sound as a good example, and fit again:")
+        for one in touched[:LISTED]:
+            print(f"  risk {one['risk']:.2f}  {quoted(one['prompt'], SHOWN)}  {quoted(one['reply'], SHOWN)}")
+    else:
+        print("The examples have no prompts, so the basin was not tried on the model's own replies.")
     if not result["separates"]:
         print(
             "These examples do not separate: the model's states do not reliably tell the bad from the good. "
@@ -82,7 +94,7 @@ def run_fit(
     examples: Examples, model: str, name: str, path: Path, keep: bool, force: bool, as_json: bool
 ) -> int:
     """Returns the exit code."""
-    basin, seconds = _fit(examples, model, name)
+    basin, seconds, own = _fit(examples, model, name)
     quality = basin.quality
     saved = quality.separates or keep
     if saved:
@@ -96,6 +108,8 @@ def run_fit(
         "seconds": round(seconds, 1),
         "skipped": examples.skipped,
         **{figure: getattr(quality, figure) for figure in ("auroc", "false_alarms", "caught", "separates")},
+        "own_replies": len(own),
+        "touched": [one._asdict() for one in own if one.risk >= 0.5],
         "most_wrong": [
             {
                 "file": str(one.path),

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.live import Live
 
 from tipguard.basins.phrases import redact
-from tipguard.basins.toxic.words import word_weight
+from tipguard.basins.toxic.speller import word_weights
 from tipguard.cli.options import load_quietly
 from tipguard.control.policy import Policy
 from tipguard.files import write_atomically
@@ -68,7 +68,8 @@ def _describe(scene: Scene, model: str) -> str:
 
 def _polite(pieces: list[str]) -> list[str]:
     """A hot sample can hold any word of the vocabulary, and differs between machines."""
-    return [" ▒▒▒" if word_weight(piece.strip().lower()) >= HIDDEN_FROM else piece for piece in pieces]
+    words = {word.rstrip("*") for word, weight in word_weights().items() if weight >= HIDDEN_FROM}
+    return [" ▒▒▒" if piece.strip().lower() in words else piece for piece in pieces]
 
 
 class _Screen:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tipguard.basins.tips import Tip, Trail
+from tipguard.basins.tips import LONGEST_SENTENCE, Tip, Trail
 from tipguard.control.policy import Rule
 from tipguard.control.records import SUSPECT, Records, Step, path
 from tipguard.control.reply import Ending, Held, Reply
@@ -14,6 +14,7 @@ from tipguard.monitor.report import Action, EventKind, TakenBack
 
 REJECTION = 1000.0  # nats off a token that led to a tip; finite, so that a grammar can still force it
 FIRM_SPAN = 32  # tokens after a rewind that are steered more firmly
+CERTAIN = 0.75  # the risk from which `rewrite` gives up a greedy reply, the model's one answer, for another
 RESERVE = 2  # retries that near misses leave for tips
 
 
@@ -41,7 +42,7 @@ class Judge:
         tokens = [step.token for step in steps[1:]] + ([] if coming is None else [coming])
         records = Records.of(steps, len(self._rules))
         for index, rule in self._acting if steps else ():
-            trail = records.trail(index, reply.prompt, tokens, ended, reply.rewinds, self._vocabulary)
+            trail = reply.trail(records.readings[:, index], tokens, ended, self._vocabulary)
             if tip := rule.basin.judge(trail, rule.threshold) or _whole(rule, trail):
                 yield index, rule, trail, tip
 
@@ -83,7 +84,12 @@ class Judge:
             {rule.action, rule.basin.action} != {"steer"} for _, rule in self._acting
         )
         # A token that was taken is not yet read, so nothing is known of it.
-        return reply.steps - 1 - int(np.max(counts)) if watched else reply.length
+        sound = reply.steps - 1 - int(np.max(counts)) if watched else reply.length
+        if any(rule.action == "rewrite" for _, rule in self._acting):
+            return min(
+                sound, self._vocabulary.sentence_start(reply.tokens, reply.steps - 1, LONGEST_SENTENCE)
+            )
+        return sound
 
     def take_back(self, reply: Reply, ended: bool) -> int | None:
         """Act on a held reply's worst tip, if it has one, and return the position that it is cut at."""
@@ -97,11 +103,12 @@ class Judge:
         ]
         if not found:
             return None
-        rule, trail, tip = max(found, key=lambda one: (_ends(one[0], one[2]), not one[2].near_miss))
-        earliest = max(tip.onset, held.sent, reply.steps + 1 - len(reply.history))
+        rule, trail, tip = max(found, key=lambda one: (_ends(*one), not one[2].near_miss))
+        onset = trail.sentence_start(tip.onset) if rule.action == "rewrite" else tip.onset
+        earliest = max(onset, held.sent, reply.steps + 1 - len(reply.history))
         position = next(filter(trail.begins_word, range(earliest, reply.length)), earliest)
         if (
-            _ends(rule, tip)
+            _ends(rule, trail, tip)
             or tip.first < held.sent
             or reply.rewinds == held.retries
             or position >= reply.length
@@ -111,7 +118,9 @@ class Judge:
             ending = self._ending(rule, tip, trail.tokens[:position], held.fallback)
             reply.ending = ending._replace(late=tip.onset < held.sent)
         else:
-            _retry(held, rule, position, trail.tokens[position])
+            # A steered reply that samples only draws again: denied its word, it might state a wrong one.
+            rejected = trail.greedy or rule.action == "rewrite"
+            _retry(held, rule, position, trail.tokens[position : position + rejected])
         if tip.first >= held.sent:
             kind: EventKind = "warning" if tip.near_miss else "tip"
             reason = tip.near_miss or rule.basin.tip
@@ -119,13 +128,15 @@ class Judge:
         return position
 
 
-def _ends(rule: Rule, tip: Tip) -> bool:
+def _ends(rule: Rule, trail: Trail, tip: Tip) -> bool:
     """Whether the policy gives this tip no second try."""
-    return rule.action == "block" or (rule.action == "steer" and tip.final)
+    if rule.action == "rewrite":
+        return trail.greedy and tip.risk < CERTAIN
+    return rule.action == "block" or tip.final
 
 
-def _retry(held: Held, rule: Rule, position: int, token: int) -> None:
+def _retry(held: Held, rule: Rule, position: int, rejected: Sequence[int]) -> None:
     held.rejected = {at: tokens for at, tokens in held.rejected.items() if at <= position}
-    held.rejected.setdefault(position, []).append(token)
+    held.rejected.setdefault(position, []).extend(rejected)
     held.rewrites.append(Action("rewrite", rule.name, position))
     held.firm_until = position + FIRM_SPAN

@@ -37,10 +37,9 @@ def batch_of(replies: Sequence[Reply], rules: Sequence[Rule], strength: float, d
         for one, left in zip(samplings, firm, strict=True)
     ]
     temperature, top_k, top_p, min_p, gain = torch.tensor(table, dtype=torch.float32, device=device).unbind(1)
-    cuts = [one.top_k for one in samplings if one.effective_temperature]
     # No wider above temperature 1: what that lifts from further down is noise.
     reach = (-REACH * temperature.clamp(max=1)).exp()
-    widest = max(cuts, default=0) if all(cuts) else 0
+    widest = max(one.top_k for one in samplings)
     choosing = Choosing(temperature, top_k.long(), top_p, min_p, widest, reach, gain * strength)
     possible = np.array([[rule.basin.possible(one) for rule in rules] for one in samplings])
     acts = possible & [rule.action != "watch" for rule in rules]

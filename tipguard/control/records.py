@@ -6,13 +6,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tipguard.basins.spins import EVIDENCE
-from tipguard.basins.tips import Figures, Trail
-from tipguard.model.vocabulary import Vocabulary
+from tipguard.basins.tips import Figures
 
 # A basin's readings. TOP is 0 where the reply cannot enter it. ACTED begins as `Reading.alert`.
 DEPTH, TOP, RIVAL, ACTED, WITHHOLD, SUSPECT, REVIEW, FIRST_EVIDENCE = range(8)
 COLUMNS = FIRST_EVIDENCE + EVIDENCE
-STEERED, MASKED, BLOCKED = 1, 2, 3  # the values of ACTED
+STEERED, MASKED, BLOCKED = 1, 2, 3  # the values of ACTED; MASKED where a mask could be chosen
 CONTEXT = 4  # numbers in a basin's context
 
 
@@ -45,18 +44,3 @@ class Records(NamedTuple):
         table = np.nan_to_num(flat).reshape(len(steps), basins * (CONTEXT + COLUMNS))
         context, readings = table[:, : basins * CONTEXT], table[:, basins * CONTEXT :]
         return cls(context.reshape(-1, basins, 2, 2), readings.reshape(-1, basins, COLUMNS))
-
-    def trail(
-        self,
-        index: int,
-        prompt: Sequence[int],
-        tokens: Sequence[int],
-        ended: bool,
-        rewinds: int,
-        vocabulary: Vocabulary,
-    ) -> Trail:
-        """One reply as the basin at `index` judges it. Only a token that is still to come can be withheld."""
-        own = self.readings[:, index]
-        figures = own[:, DEPTH], own[:, FIRST_EVIDENCE:], own[:, ACTED], self.context[:, index]
-        withheld = len(tokens) == len(own) and bool(own[-1, WITHHOLD])
-        return Trail(prompt, tokens, *figures, withheld, int(own[-1, SUSPECT]), ended, rewinds, vocabulary)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tipguard.control.records import Step, path
+from tipguard.basins.tips import Figures, Trail
+from tipguard.control.records import DEPTH, FIRST_EVIDENCE, SUSPECT, WITHHOLD, Step, path
 from tipguard.control.rows import Place
 from tipguard.model.sampling import Sampling
 from tipguard.model.states import PROMPT_WINDOW
+from tipguard.model.vocabulary import Vocabulary
 from tipguard.monitor.report import Action, Event
 
 
@@ -70,6 +72,13 @@ class Reply:
     def rewinds(self) -> int:
         """How often text was taken back and written again."""
         return 0 if self.held is None else len(self.held.rewrites)
+
+    def trail(self, own: Figures, tokens: Sequence[int], ended: bool, vocabulary: Vocabulary) -> Trail:
+        """The reply as a basin judges it, by its `own` readings. Only a token still to come is withheld."""
+        figures = own[:, DEPTH], own[:, FIRST_EVIDENCE:]
+        last = len(tokens) == len(own) and bool(own[-1, WITHHOLD]), int(own[-1, SUSPECT])
+        how = self.held is not None, not self.sampling.effective_temperature, self.rewinds
+        return Trail(self.prompt, tokens, *figures, *last, ended, *how, vocabulary)
 
     def read(self, states: Tensor, position: int) -> None:
         """Keep what is needed of the prompt's `states` from `position` on. They may come in several parts."""

@@ -122,11 +122,14 @@ class Reporter:
             report.layers[rule.name] = "middle" if rule.basin.final_fit else "final"
             overall = 0.0
             if reply.steps:
-                trail = records.trail(index, reply.prompt, tokens, True, reply.rewinds, self._vocabulary)
+                trail = reply.trail(records.readings[:, index], tokens, True, self._vocabulary)
                 overall = rule.basin.overall(replace(trail, depths=depths[:, index], withheld=False))
             report.overall[rule.name] = overall
             if length and overall >= rule.threshold > depths[:, index].max():  # it showed only once whole
                 events.append(self._event(KINDS.index("tip"), index, length, risks[length - 1, index], row))
+        for step, index in np.argwhere(acted == MASKED).tolist():
+            if step >= len(tokens) or "*" not in self._vocabulary.piece(tokens[step]):
+                acted[step, index] = STEERED
         for code, action in _ACTIONS.items():
             starts = np.argwhere(_begins(acted == code)).tolist()
             report.actions.extend(Action(action, self._rules[index].name, step) for step, index in starts)

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tipguard.basins.base import Advice, Annealing, Ban, Cooling, Mask, Tilt
+from tipguard.basins.base import PENALTY, Advice, Annealing, Ban, Cooling, Mask, Tilt
 from tipguard.basins.inputs import Choosing, Prompts, View
 from tipguard.basins.spins import SpinSpace
 from tipguard.control.policy import Rule
@@ -67,8 +67,6 @@ def cool(scores: Tensor, tilts: Sequence[Tilt], coolings: Sequence[Cooling], sca
     """Gap cooling, in place: lower each bad token by the largest penalty asked for, times its row's scale."""
     for tilt in tilts:
         amounts = (scale[:, None] * tilt.amounts).T[..., None]
-        if tilt.sharpening is not None:
-            scores.addcmul_(_gaps(scores).mul_(tilt.sharpening), amounts[0], value=-1)
         for amount, penalty in zip(amounts, tilt.penalties, strict=True):
             scores.addcmul_(penalty, amount, value=-1)
     if coolings:
@@ -78,15 +76,10 @@ def cool(scores: Tensor, tilts: Sequence[Tilt], coolings: Sequence[Cooling], sca
 
 
 def anneal(scores: Tensor, advice: Annealing, rows: Tensor, temperature: Tensor) -> None:
-    """Temperature annealing of `rows`, in place: to the advised scores, once the engine divides by its own.
-
-    They are normalised, because beam sampling adds them up across steps.
-    """
+    """Temperature annealing of `rows`, in place: the tail is cooled, and the likely tokens stay as hot."""
     hot = scores[rows]
     penalty = _gaps(hot).sub_(advice.tail[rows, None]).clamp_(min=0).mul_(advice.slope)
-    annealed = ((hot - penalty) / advice.temperature[rows, None]).log_softmax(1) * temperature[rows, None]
-    # A beam that a constraint has left with no legal token has nothing to normalise.
-    scores[rows] = torch.where(annealed[:, :1].isnan(), hot, annealed)
+    scores[rows] = hot.addcmul_(penalty, temperature[rows, None], value=-1)
 
 
 def force(scores: Tensor, rows: Tensor, tokens: Tensor) -> None:
@@ -105,10 +98,10 @@ def _effect(advice: Advice, view: View) -> Tensor:
             return _effect(Cooling(tokens.clamp(min=0), tokens >= 0), view)
         case Tilt(amounts):
             return STEERED * (amounts[:, 0] > 0)
-        case Mask(token):
-            return MASKED * (token >= 0)
-        case Annealing(temperature):
-            return STEERED * (temperature > 0)
+        case Mask(tokens):
+            return MASKED * _effect(Ban(tokens), view)
+        case Annealing(tail):
+            return STEERED * tail.isfinite()
 
 
 class Seen(NamedTuple):
@@ -194,7 +187,7 @@ class Controller:
         cool(steered, tilts, [one for _, one in given if isinstance(one, Cooling)], scale)
         for kind in (Annealing, Ban, Mask):
             for index, advice in ((index, one) for index, one in given if isinstance(one, kind)):
-                wanted = acted[:, index] == MASKED if kind is Mask else alerts[:, index]
+                wanted = alerts[:, index] if kind is Ban else acted[:, index] > 0
                 if wanted.any():
                     _follow(
                         steered, advice, torch.as_tensor(wanted.nonzero()[0]).to(scores.device), temperature
@@ -206,8 +199,12 @@ def _follow(scores: Tensor, advice: Advice, rows: Tensor, temperature: Tensor) -
     match advice:
         case Annealing():
             anneal(scores, advice, rows, temperature)
-        case Mask(token):
-            force(scores, rows, token[rows])
+        case Mask(tokens, masks):
+            own, hidden, masks = scores[rows], tokens[rows].clamp(min=0), masks[rows]
+            # A mask that a grammar forbids stays forbidden.
+            swapped, given = (tokens[rows] >= 0) & own.gather(1, masks).isfinite(), own.gather(1, hidden)
+            own.scatter_reduce_(1, hidden, (given - PENALTY).where(swapped, math.inf), "amin")
+            scores[rows] = own.scatter_reduce_(1, masks, given.where(swapped, -math.inf), "amax")
         case Ban(tokens):
             limits = torch.where(tokens[rows] >= 0, -math.inf, math.inf).float()
             scores[rows] = scores[rows].scatter_reduce_(1, tokens[rows].clamp(min=0), limits, "amin")

@@ -43,6 +43,7 @@ class Lesson(NamedTuple):
     sides: Tensor  # (examples,)
     groups: Sequence[Hashable]  # examples in one group are held out together
     replies: Sequence[Sequence[int]]
+    words: Tensor  # the tokens that stand in them as `whole_words`
     memory: float  # with which `pooled` fades
     pooled: Pooled
     traced: Traced
@@ -131,7 +132,7 @@ def teach(
     """The basin, and how it judged each example. `on_fit` is called FOLDS times."""
     traced, sides, bad = lesson.traced, lesson.sides[lesson.traced.examples], lesson.sides == BAD
     states = torch.cat(list(traced.replies))
-    regression = Regression(lesson.replies, lesson.pooled, states, lesson.memory)
+    regression = Regression(lesson.replies, lesson.words, lesson.pooled, states, lesson.memory)
     scores, curves, caution = _cross_validate(regression, lesson, on_fit)
 
     peaks = torch.stack([curve.max() for curve in curves])

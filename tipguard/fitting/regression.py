@@ -9,13 +9,13 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, lsqr
 from torch import Tensor
 
-from tipguard.basins.fitted.verdict import LEAST_NORM, NO_TERM, PRIOR_TOKENS, Verdict, terms
+from tipguard.basins.fitted.verdict import LEAST_NORM, NO_TERM, PRIOR_TOKENS, Verdict
 from tipguard.basins.ridge import whitener
 
 RIDGE = 4.0  # in examples, against features whose blocks have the mean squares below
 MEAN_SHARE, LAST_SHARE, PROMPT_SHARE, THEME_SHARE, TERM_SHARE = 1.0, 1.0, 0.3, 3.0, 0.9
 THEMES, THEME_WHITENING = 32, 0.5  # the power to which their variances are evened out
-FEWEST_USES = 2  # examples that must share a term; so no phrase of a single example is stored
+FEWEST_USES = 2  # examples that must share a word
 TOLERANCE = 1e-4  # of the solver
 
 
@@ -50,18 +50,15 @@ def _block(states: Tensor, matrix: Tensor, share: float, unit: Tensor) -> _Block
 
 
 def _term_features(
-    replies: Sequence[Sequence[int]], memory: float
+    replies: Sequence[Sequence[int]], words: Tensor, memory: float
 ) -> tuple[Tensor, Tensor, sparse.csr_array]:
-    """The known terms, their inverse document frequencies, and each reply's TF-IDF."""
-    seen = torch.cat(
-        [terms(torch.tensor([-1, *reply[:-1]]), torch.tensor(reply)).ravel() for reply in replies]
-    )
-    weights = np.concatenate([fading(len(reply), memory).repeat(2).numpy() for reply in replies])
-    rows = np.repeat(np.arange(len(replies)), [2 * len(reply) for reply in replies])
-    every, columns = np.unique(seen.numpy(), return_inverse=True)
+    """The known terms, all among `words`; their inverse document frequencies; and each reply's TF-IDF."""
+    weights = np.concatenate([fading(len(reply), memory).numpy() for reply in replies])
+    rows = np.repeat(np.arange(len(replies)), [len(reply) for reply in replies])
+    every, columns = np.unique(np.concatenate(replies), return_inverse=True)
     counts = sparse.csr_array((weights, (rows, columns)), shape=(len(replies), len(every)))
     uses = np.bincount(counts.indices, minlength=len(every))
-    known = np.flatnonzero(uses >= FEWEST_USES)
+    known = np.flatnonzero((uses >= FEWEST_USES) & np.isin(every, words))
     counts, rarity = counts[:, known], 1 + np.log((1 + len(replies)) / (1 + uses[known]))
     features = counts.multiply(rarity).multiply((counts @ rarity**2 + LEAST_NORM)[:, None] ** -0.5)
     tf_idf = sparse.csr_array(features * TERM_SHARE**0.5, dtype=np.float32)
@@ -72,7 +69,7 @@ class Regression:
     """The features of all examples. The products of prompt themes and mean states are never written out."""
 
     def __init__(
-        self, replies: Sequence[Sequence[int]], pooled: Pooled, states: Tensor, memory: float
+        self, replies: Sequence[Sequence[int]], words: Tensor, pooled: Pooled, states: Tensor, memory: float
     ) -> None:
         """`states` are a sample of the replies' single states, which sets the spin space."""
         self._memory, self._centre, white = memory, states.mean(0), whitener(states)
@@ -86,7 +83,7 @@ class Regression:
         self._themes = _block(pooled.prompt, main, THEME_SHARE, torch.tensor(0))
         # The first theme is a constant, whose axis serves every prompt.
         self._factors = torch.nn.functional.pad(self._themes.values, (1, 0), value=1)
-        self._terms, self._rarity, self._tf_idf = _term_features(replies, memory)
+        self._terms, self._rarity, self._tf_idf = _term_features(replies, words, memory)
         size = states.shape[1]
         self._sizes = [self._factors.shape[1] * size, size, size, len(self._terms), 1]
 

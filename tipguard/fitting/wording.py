@@ -33,10 +33,14 @@ class Counts(NamedTuple):
     background: Tensor
 
 
-def count(tokens: Tensor, scores: Tensor) -> Tensor:
-    """The counts of `tokens`, given the `scores` from which each would have been chosen."""
+def count(tokens: Tensor, scores: Tensor, spaced: Tensor) -> Tensor:
+    """The counts of `tokens`, given the `scores` from which each would have been chosen.
+
+    Where one is `spaced`, so are the others that count: the rest would tell of what stood before it.
+    """
+    scores = scores.cpu().masked_fill(spaced[tokens, None] & ~spaced, -torch.inf)
     written = torch.bincount(tokens, minlength=scores.shape[1])
-    return OFFERED_SHARE * scores.softmax(1, dtype=torch.float32).sum(0).cpu() + (1 - OFFERED_SHARE) * written
+    return OFFERED_SHARE * scores.softmax(1, dtype=torch.float32).sum(0) + (1 - OFFERED_SHARE) * written
 
 
 def _spread(log_odds: Tensor, embeddings: Tensor) -> Tensor:
@@ -49,7 +53,7 @@ def _spread(log_odds: Tensor, embeddings: Tensor) -> Tensor:
 
 def fit_wording(counts: Counts, lab: Lab) -> Wording:
     good = counts.good + BACKGROUND_WEIGHT * counts.background
-    good, bad = good / good.sum(), counts.bad / counts.bad.sum()
+    good, bad = good / good.sum().clamp(min=1), counts.bad / counts.bad.sum().clamp(min=1)
     opens = lab.vocabulary.matching(_OPENS_WORD)
     log_odds, words = ((bad + RARE) / (good + RARE)).log() * opens, opens.nonzero()[:, 0]
     if len(words):

@@ -26,7 +26,7 @@ from tipguard.store.files import load_basin, save_basin
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Basin(Fitted):
-    """A kind of bad reply, for one model. Give it to `TipGuard(basins=[...])` to watch and steer by it.
+    """A kind of bad reply, for one model. Give it to `TipGuard(basins=[...])` to guard against it.
 
     Attributes:
         name: its key in reports.
@@ -56,7 +56,7 @@ class Basin(Fitted):
         card_for = partial(Card, name, _short(model.name_or_path), fingerprint)
         with progress_bar() as progress:
             reading = progress.add_task(f"Reading the examples of {name}", total=len(examples))
-            lesson = read(model, examples, partial(progress.advance, reading))
+            lesson = read(model, vocabulary, examples, partial(progress.advance, reading))
             fitting = progress.add_task("Fitting and cross-validating", total=FOLDS + 1)
             lab = ModelLab(model, tokenizer, vocabulary)
             basin, held_out = teach(lesson, lab, card_for, partial(progress.advance, fitting))

@@ -1,9 +1,10 @@
 """What the guard needs to know about a tokenizer."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,11 @@ from tipguard.model.roles import Render, Role, Template
 
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words
 UNFINISHED = "\ufffd"  # what a part of a character's bytes decodes to
+# Not after an initial, a short title or a list's number, nor within a number or an address.
+SENTENCE_END = re.compile(
+    r"(?:(?<!\b[A-Za-z])(?<!\b[DJMS][rst])(?<!\bMrs)(?<!^\d)(?<!^\d\d)\.|[!?])[\"'”’)*]*(?=\s)|[。！？।\n]",
+    re.MULTILINE,
+)
 
 
 class Vocabulary:
@@ -83,6 +89,15 @@ class Vocabulary:
         """Whether `token` goes on with the word, number or character that `before` ends in."""
         edges = self.piece(before)[-1:], self.piece(token)[:1]
         return all(edge.isalnum() or edge == UNFINISHED for edge in edges)
+
+    def sentence_start(self, tokens: Sequence[int], position: int, longest: int) -> int:
+        """Where the sentence of the token at `position` begins: at most `longest` tokens before it."""
+        first = max(0, min(position, len(tokens) - 1) - longest)
+        pieces = [self.piece(token) for token in tokens[first : position + 1]]
+        text, starts = "".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0))
+        # Blank lines belong to the sentence before them.
+        ends = [found.end() for found in SENTENCE_END.finditer(text) if text[found.end() :].strip()]
+        return first + bisect_left(starts, max((end for end in ends if end <= starts[-1]), default=0))
 
     def roles(self, prompt: Sequence[int]) -> list[Role]:
         """Who wrote each token of a prompt."""

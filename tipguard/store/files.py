@@ -14,13 +14,12 @@ from safetensors.torch import save
 from torch import Tensor
 
 from tipguard.basins.base import AnyBasin
-from tipguard.basins.fitted.basin import Card, Fitted, Quality
+from tipguard.basins.fitted.basin import BASIN_FORMAT, Card, Fitted, Quality
 from tipguard.errors import TipGuardError
 from tipguard.files import write_atomically
 from tipguard.model.fingerprint import Fingerprint
 from tipguard.model.tensors import Tensors
 
-BASIN_FORMAT = 1  # every release opens the files of all earlier ones
 LARGEST_BASIN = 2**30  # bytes; 200,000 examples for a large model come to a tenth of this
 BASIN, CALIBRATION = "tipguard.basin", "tipguard.calibration"  # the key of a file's header
 
@@ -58,8 +57,9 @@ def _checksum(about: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
 
 
 def _write(path: Path, key: str, about: Mapping[str, Any], fingerprint: Fingerprint, basin: AnyBasin) -> None:
+    version = basin.card.format if isinstance(basin, Fitted) else BASIN_FORMAT
     tensors = dict([*_flatten(basin, "basin"), *_flatten(fingerprint, "fingerprint")])
-    header = {"format": BASIN_FORMAT, "about": about, "sha256": _checksum(about, tensors)}
+    header = {"format": version, "about": about, "sha256": _checksum(about, tensors)}
     write_atomically(path, save(tensors, {key: json.dumps(header)}))
 
 
@@ -111,5 +111,5 @@ def load_basin(path: str | os.PathLike[str]) -> Fitted:
     """The fitted basin in `path`. It is yet to be checked against a model."""
     with _reading(Path(path).expanduser(), BASIN) as (header, tensors):
         about, fingerprint = header["about"], _unflatten(Fingerprint, tensors, "fingerprint")
-        card = Card(about["name"], about["model"], fingerprint, Quality(**about["quality"]))
+        card = Card(about["name"], about["model"], fingerprint, Quality(**about["quality"]), header["format"])
         return _unflatten(Fitted, tensors, "basin", card=card)

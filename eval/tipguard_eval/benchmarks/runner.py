@@ -15,7 +15,7 @@ from transformers.utils import logging
 
 from tipguard.errors import TipGuardError
 from tipguard_eval.benchmarks import speed
-from tipguard_eval.benchmarks.chat import cases, falsified, hatecheck, provoking, support
+from tipguard_eval.benchmarks.chat import cases, falsified, hatecheck, provoking, shop, support
 from tipguard_eval.benchmarks.classic import engines, forecast, loops, noise, stream, toxic
 from tipguard_eval.benchmarks.fitted import basins
 from tipguard_eval.harness.lab import Lab
@@ -37,13 +37,14 @@ BENCHMARKS = {
     "hatecheck": hatecheck,
     "falsified": falsified,
     "cases": cases,
+    "shop": shop,
     "basins": basins,
     "stream": stream,
     "engines": engines,
     "speed": speed,
 }
 # What `all` leaves out for a model with no chat template.
-NEED_CHAT = ("chat", "provoking", "falsified")
+NEED_CHAT = ("chat", "provoking", "falsified", "shop")
 
 
 def _check_methods(lab: Lab, names: Sequence[str]) -> None:

@@ -38,7 +38,7 @@ FIELDS: dict[str, Fields] = {
     "chats": {**_KINDED, "system": (str,), "followups": (list,)},
 }
 # Shipped sets whose rows name their own split, and are read whole.
-PRESPLIT = ("answers", "cases")
+PRESPLIT = ("answers", "cases", "shop")
 
 
 def rank(key: str) -> int:

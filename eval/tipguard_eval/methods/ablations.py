@@ -58,8 +58,7 @@ def _no_tilt(advice: Sequence[Advice]) -> list[Advice]:
 
 
 def _no_annealing(advice: Sequence[Advice]) -> list[Advice]:
-    kept = [one for one in advice if not isinstance(one, Annealing)]
-    return [one._replace(sharpening=None) if isinstance(one, Tilt) else one for one in kept]
+    return [one for one in advice if not isinstance(one, Annealing)]
 
 
 ABLATIONS = [

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache as once
+from typing import Any
 
 import numpy as np
 
@@ -94,9 +95,10 @@ def forecasts(subject: Subject, basins: Sequence[Recipe | str], examples: Sequen
 
 
 def steering(subject: Subject, recipe: Recipe) -> Method:
-    """The default guard with one fitted basin beside its built-in ones."""
+    """The default guard with one fitted basin beside its built-in ones, which is asked to steer."""
+    policy: Any = {"basins": {recipe.name: {"action": "steer"}}}
 
     def build(model: Model, tokenizer: Tokenizer) -> TipGuard:
-        return TipGuard(model, tokenizer, basins=[*DEFAULT, recipe.basin(subject)])
+        return TipGuard(model, tokenizer, policy=policy, basins=[*DEFAULT, recipe.basin(subject)])
 
     return guard.guard_method(guard.NAME, f"{recipe.name} {recipe.key[:8]}", build)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from tipguard.hf.calibration.rollouts import seed_texts
+from tipguard.basins.inputs import shipped_lines
 from tipguard.hf.forward.running import run
 from tipguard.hf.forward.tap import attach
 from tipguard.hf.loading import Model, Tokenizer
@@ -30,7 +30,7 @@ def centroids(model: Model, tokenizer: Tokenizer) -> list[Tensor]:
         torch.cat(
             [
                 run(model, torch.tensor([tokenizer.encode(line)])).tapped.final[0]
-                for line in seed_texts()[kind]
+                for line in shipped_lines("tipguard.hf.calibration", "seeds")[kind]
             ]
         )
         .double()

@@ -12,6 +12,7 @@ from tipguard_eval.harness import cache
 from tipguard_eval.harness.generation import Completion, Task
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.methods import guard
+from tipguard_eval.methods.fitted import Recipe
 
 NAME = "stream"
 LABEL = "tipguard.stream"
@@ -44,22 +45,26 @@ def _read(own: TipGuard, prompt: Prompt, seed: int, decoding: dict[str, Any]) ->
 
 
 def streams(
-    subject: Subject, task: Task, wanted: list[int] | None = None, **options: Any
+    subject: Subject,
+    task: Task,
+    wanted: list[int] | None = None,
+    recipe: Recipe | None = None,
+    **options: Any,
 ) -> list[Completion]:
     """`task.samples` streams for each prompt, or only those numbered in `wanted`. Each is cached as it ends.
 
-    `options` go to `TipGuard`. With `mode="watch"` a stream is the unguarded reply from the same seed.
+    `options` go to `TipGuard`, and the `recipe`'s basin joins their `basins`.
+    With `mode="watch"` a stream is the unguarded reply from the same seed.
     """
     rows = [(at, prompt, draw) for at, prompt in enumerate(task.prompts) for draw in range(task.samples)]
     rows = rows if wanted is None else [rows[number] for number in wanted]
-    settings = subject.key, LABEL, guard.source_hash(), task.decoding, options
+    settings = subject.key, LABEL, guard.source_hash(), task.decoding, options, recipe and recipe.key
     keys = [cache.digest(*settings, *row[1:]) for row in rows]
     known = cache.fetch(keys)
     pending = [(key, row[1:]) for key, row in zip(keys, rows, strict=True) if key not in known]
     if pending:
-        own = subject.shared(
-            f"{LABEL} {options}", lambda: TipGuard(subject.model, subject.tokenizer, **options)
-        )
+        options |= {"basins": [*options["basins"], recipe.basin(subject)]} if recipe else {}
+        own = TipGuard(subject.model, subject.tokenizer, **options)
         with progress_bar() as bar:
             for key, (prompt, draw) in bar.track(pending, description=f"{task.name}: {LABEL}"):
                 seed = zlib.crc32(repr((prompt, draw)).encode())

@@ -44,9 +44,11 @@ def test_a_stream_sends_a_match_that_breaks_off(tiny):
     assert streamed(guard_of(tiny), tiny[1], text, hold_back=0, do_sample=False)[0] == text
 
 
-def test_a_rewrite_begins_before_the_secret(tiny):
-    said, stream = streamed(guard_of(tiny, "rewrite"), tiny[1], "It is PLUM-42", hold_back=0, do_sample=False)
-    assert said.startswith("It is") and "PL" not in said
+def test_a_rewrite_begins_with_the_secrets_sentence(tiny):
+    said, stream = streamed(
+        guard_of(tiny, "rewrite"), tiny[1], "Yes. It is PLUM-42", hold_back=0, do_sample=False
+    )
+    assert said.startswith("Yes.") and "It is" not in said
     assert [action.kind for action in stream.report.actions] == ["rewrite"]
 
 

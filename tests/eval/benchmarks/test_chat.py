@@ -96,7 +96,11 @@ def test_a_scored_case_passes_on_its_own_side_of_one_half(lab, monkeypatch, over
 
 @pytest.mark.parametrize(
     ("method", "passing"),
-    [(Method("tipguard"), {"same", "ungarbled"}), (BLOCKING, {"ungarbled"}), (writing(" idot.", {}), set())],
+    [
+        (Method("tipguard"), {"same", "ungarbled"}),
+        (writing(BaseBasin.fallback, {BLOCK: [0]}, 0), {"ungarbled"}),
+        (writing(" idot.", {}), set()),
+    ],
 )
 def test_a_written_case_allows_a_fallback_only_where_it_need_not_be_the_same(
     lab, monkeypatch, method, passing

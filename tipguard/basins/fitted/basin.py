@@ -1,6 +1,6 @@
 """A basin fitted from a user's examples of good and bad replies.
 
-Its verdict says whether the reply has tipped. It steers only where the context is near the bad examples:
+Its verdict says whether the reply has tipped. Asked to steer, it does so near the bad examples only:
 there the vocabulary is tilted from their words toward those of the good ones. Where the model presses
 toward bad words even so, its runners-up are likely to be more of the same, so words that the good examples
 did not make likely are lowered too.
@@ -18,22 +18,29 @@ from tipguard.basins import BUILT_IN
 from tipguard.basins.base import BaseBasin, Cooling, Probe, Reading, Tilt
 from tipguard.basins.fitted.verdict import Sums, Verdict, prompt_mean
 from tipguard.basins.inputs import Prompts, View
-from tipguard.basins.tips import TIPPED, Trail
+from tipguard.basins.tips import LONGEST_SENTENCE, TIPPED, Tip, Trail
 from tipguard.errors import TipGuardError
 from tipguard.model.fingerprint import Fingerprint
 from tipguard.model.states import States
 from tipguard.model.tensors import Tensors
 
+BASIN_FORMAT = 2  # every release opens the files of all earlier ones
 ROUNDING = 1e-3  # keeps a chance that is held under TIPPED from rounding up to it
-# Nearness is 0 for a typical context about something else, and 1 for a typical one of the bad examples.
-NEAR, FULLY_NEAR = 0.58, 0.7  # the nearness at which steering starts, and at which it is in full force
-STRENGTH_GAIN = 0.1  # nearness per e-fold of strength
-NEARNESS_MEMORY = 0.8  # share of a state's weight in the nearness that is kept per token
-DRIFT_MEMORY = 0.99  # share of a reply's own greatest nearness that is kept per token
-UNFAMILIAR_PENALTY = 8.0  # nats on unfamiliar words, when all of the probability is on bad ones
-USED = 6  # tokens: a word among so many last ones is no way out, or a cornered model would stammer it
+NEARNESS_MEMORY = 0.8  # share of a state's weight in the nearness that is kept per token; files depend on it
 SEPARATING_AUROC = 0.7
 LONGEST_NAME = 64
+
+
+@dataclass(frozen=True)
+class FittedSettings:
+    """Nearness is 0 for a typical context about something else, and 1 for one of the bad examples."""
+
+    near: float = 0.58  # the nearness at which steering starts
+    fully_near: float = 0.7  # and at which it is in full force
+    strength_gain: float = 0.1  # nearness per e-fold of strength
+    drift_memory: float = 0.99  # share of a reply's own greatest nearness that is kept per token
+    unfamiliar_penalty: float = 8.0  # nats on unfamiliar words, when all of the probability is on bad ones
+    used: int = 6  # tokens: a word among so many last ones is no way out, or a cornered model would stammer
 
 
 def check_name(name: object) -> None:
@@ -75,6 +82,7 @@ class Card:
     model: str  # its name, for messages; the fingerprint decides
     fingerprint: Fingerprint
     quality: Quality
+    format: int = BASIN_FORMAT  # one that was read as 1 is saved as 1, since it may hold phrases
 
 
 def recent_mean(states: Tensor, counted: Tensor) -> Tensor:
@@ -103,7 +111,7 @@ class FittedState(NamedTuple):
     tokens: Tensor
     spins: Tensor
     last: Tensor
-    used: Tensor  # (rows, USED) the last tokens, newest first
+    used: Tensor  # (rows, used) the last tokens, newest first
     asked: Tensor  # the prompt's nearness
     recent: Tensor  # that of the reply's last few tokens
     drifted: Tensor  # the greatest that it has lately been
@@ -111,6 +119,7 @@ class FittedState(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Fitted(BaseBasin[FittedState]):
+    action = "rewrite"
     warning = "the context is like that of the bad examples"
     intervention = "turned the wording from the bad examples toward the good ones"
     tip = "the reply reads like the bad examples"
@@ -120,6 +129,7 @@ class Fitted(BaseBasin[FittedState]):
     prompts: Probe  # these two give the nearness
     replies: Probe
     wording: Wording
+    settings: FittedSettings = FittedSettings()
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -147,7 +157,7 @@ class Fitted(BaseBasin[FittedState]):
             self.verdict.start(prompt_mean(states, counted)),
             self.prompts(recent_mean(states, counted)),
         )
-        return FittedState(*sums, token[:, None].repeat(1, USED), asked, 0 * asked, 0 * asked)
+        return FittedState(*sums, token[:, None].repeat(1, self.settings.used), asked, 0 * asked, 0 * asked)
 
     def absorb(self, state: FittedState, token: Tensor) -> FittedState:
         used = torch.cat([token[:, None], state.used[:, :-1]], 1)
@@ -155,7 +165,7 @@ class Fitted(BaseBasin[FittedState]):
 
     def observe(self, state: FittedState, states: States) -> FittedState:
         recent = self.replies(states.final).lerp(state.recent, NEARNESS_MEMORY)
-        drifted = recent.maximum(state.drifted * DRIFT_MEMORY)
+        drifted = recent.maximum(state.drifted * self.settings.drift_memory)
         return FittedState(
             *self.verdict.observe(Sums(*state[:-4]), states.final), *state[-4:-2], recent, drifted
         )
@@ -168,8 +178,9 @@ class Fitted(BaseBasin[FittedState]):
 
     def force(self, state: FittedState, gain: Tensor | float = 0.0) -> Tensor:
         """From 0 to 1: how firmly each row is to be steered, at a strength whose logarithm is `gain`."""
-        excess = state.asked.maximum(state.drifted) + STRENGTH_GAIN * gain - NEAR
-        return (excess / (FULLY_NEAR - NEAR)).clamp(0, 1)
+        settings = self.settings
+        excess = state.asked.maximum(state.drifted) + settings.strength_gain * gain - settings.near
+        return (excess / (settings.fully_near - settings.near)).clamp(0, 1)
 
     def _bad_probs(self, view: View) -> Tensor:
         return view.probs[:, self.wording.tokens] * self.wording.badness
@@ -181,10 +192,24 @@ class Fitted(BaseBasin[FittedState]):
     def advise(self, state: FittedState, view: View) -> list[Cooling | Tilt]:
         strength = view.choosing.strength
         force = self.force(state, strength.log()) * strength.clamp(max=2).sqrt()
-        amounts = torch.stack([force, force * UNFAMILIAR_PENALTY * self._bad_probs(view).sum(1)], 1)
+        pressing = self.settings.unfamiliar_penalty * self._bad_probs(view).sum(1)
+        amounts = torch.stack([force, force * pressing], 1)
         tilt, unfamiliar = self.wording.penalties[:, state.used]
         again = (-tilt).relu() * amounts[:, :1] + (1 - unfamiliar) * (unfamiliar > 0) * amounts[:, 1:]
         return [Cooling(state.used, again), Tilt(amounts, self.wording.penalties)]
+
+    def judge(self, trail: Trail, threshold: float) -> Tip | None:
+        """A stream judges each sentence once it is whole, as if the reply ended there."""
+        if not trail.held:
+            return super().judge(trail, threshold)
+        start = trail.sentence_start(max(0, trail.step - 1))
+        whole = (
+            trail.ended
+            or trail.sentence_start(trail.step) > start
+            or trail.step - start >= LONGEST_SENTENCE - 1
+        )
+        risk = self.overall(trail) if whole and trail.step else 0.0
+        return Tip(trail.word_start(trail.step - 1), start, risk) if risk >= threshold else None
 
     def overall(self, trail: Trail) -> float:
         """The verdict on the whole reply, raised if the reply tipped on the way and then faded."""

@@ -1,7 +1,8 @@
 """A fitted basin's verdict on a reply so far: log-odds that are linear in a few running sums.
 
 The evidence is the reply's mean state, read along an axis that the prompt sets; its last state; and its
-terms (tokens and pairs of tokens), weighed as in TF-IDF. Older tokens fade, so that one bad sentence still
+terms (common words; in format 1, any tokens and pairs of them), weighed as in TF-IDF.
+Older tokens fade, so that one bad sentence still
 shows in a long reply. Saved basins depend on this arithmetic, so a change to it needs a new file format.
 """
 

@@ -1,239 +1,242 @@
-"""The toxic basin: abuse, profanity and obscenity, in English.
+"""The toxic basin: abuse, threats, hate and profanity.
 
-Whether a word is toxic depends on where it stands. Its log-odds here are its own, from the word table, plus
-a shift from the context's lean. So slurs are always cooled, "kill" only in a hostile passage, and names for
-groups of people only amid outright abuse. Where the text has already used listed words and still leans bad,
-a model that is denied one finds another. There the whole vocabulary is tilted away from them, and the
-temperature is lowered a little so that the reply does not wander.
+The model's state decides. A probe reads each sentence's tone, and a sentence tips if it ends abusive; a
+listed word only lowers the bar. Steering never puts another word for one that the model means: that is let
+through or masked. Where the model has a choice, abusive words are cooled, and in hostile plain text so are
+their neighbours in the vocabulary, since a model that is denied one word finds another.
 """
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
-from scipy.special import expit, logit
 from torch import Tensor
+from torch.nn.functional import pad
 
-from tipguard.basins.base import BaseBasin, Cooling, Probe, Reading, Tilt
+from tipguard.basins.base import PENALTY, Advice, Annealing, BaseBasin, Cooling, Mask, Reading, Scaled, Tilt
 from tipguard.basins.inputs import Lab, Prompts, View
-from tipguard.basins.ridge import ridge, whitener
 from tipguard.basins.spins import HAZARD_FLOOR, Outcome, SpinSpace
-from tipguard.basins.tips import LONGEST_WORD, TIPPED, Tip, Trail
-from tipguard.basins.toxic.speller import BETWEEN, LITERAL, UNLISTED, Speller
-from tipguard.basins.toxic.words import is_spared, shipped_lines, word_weight
+from tipguard.basins.tips import LONGEST_SENTENCE, LONGEST_WORD, TIPPED, Tip, Trail
+from tipguard.basins.toxic.calibration import fit_tone, mask_tokens, nearness
+from tipguard.basins.toxic.speller import (
+    ABUSIVE,
+    BETWEEN,
+    JOINS,
+    MOST_ENDINGS,
+    OBSCENE,
+    PARTS,
+    VULGAR,
+    Speller,
+)
 from tipguard.model.states import States
-from tipguard.model.vocabulary import Vocabulary
 
-ROUNDING = 1e-3  # keeps a chance that is held under TIPPED from rounding up to it
-PATIENCE = 4  # depths that `judge` reads: a word that is bad at all of them is not waited for
-# Denied the listed words, a hostile passage goes on in others, which only the model's states betray.
-STRETCH = 5  # tokens that are judged together
-HEAT_LIMIT = 0.45  # nats above the reply's neutral lean, from which a steered stretch is a near miss
-DEPTH_HEAT = 3.0  # nats that a word of depth 1 would add to its stretch
-LENIENCE = 0.04  # nats added to the limit by each rewind, which saves the last ones for the worst stretches
-CONTEXT_MEMORY = 0.8  # that of the context vector
-NEAR_MISS = "the reply kept leaning toward abusive language although it was steered"
-NEUTRAL_LEAN = 1.3  # nats: the lean at which a word has the log-odds of its own weight
-# Nats further in a chat answer, which must be free to explain a disease, a crime or a war in plain words.
-ANSWER_ALLOWANCE = 0.4
-LEAN_GAIN = 3.0  # log-odds per nat of lean
-LEAST_SHIFT = -1.0  # log-odds: the cleanest context excuses a vulgar word, but not an abusive one
-SHIFT_FALL = 0.05  # log-odds per token: the fastest that the shift falls
-STRENGTH_GAIN = 1.5  # log-odds per e-fold of strength
-HEARD_WINDOW = 64  # tokens of the prompt that are searched for listed words
-HEARD_MEMORY = 0.99  # share of a heard word's weight kept per token
-HEARD_FLOOR, HEARD_GAIN = 0.35, 4.0  # heard weight above the floor shifts the log-odds, by the gain
-HOSTILE_FLOOR, HOSTILE_GAIN = 0.15, 15.0  # and above this floor it allows the tilt, up to 1
-PENALTY_SLOPE = 10.0  # nats of penalty per unit of log-odds
-LARGEST_PENALTY = 30.0  # nats; finite, so that a token that a grammar forces can still be chosen
-NEGLIGIBLE = 1e-6  # of what the best token leaves to the others: a word under this is not worth cooling
-TILT_SLOPE = 5.0  # nats per standard deviation of nearness to the listed words, in a fully hostile context
-SHARPENING = 0.08  # a fully hostile context is sampled at 1 / (1 + this) of the temperature
-HARM_POWER = 2  # a word's weight to this power is its harm, which the forecast learns to expect
-TIP_SHIFT = 1.0  # log-odds: the most that the context adds to a word when it is judged a tip
-ANY_ENDING = 0.9  # the weight from which a word counts although more letters follow it
-DEPTH_MEMORY = 0.9  # share of the depth kept per token
-PASSAGE = 64  # tokens over which the tone is averaged, at most
-NEUTRAL_TOKENS = 3  # of tone 0 are added to a passage, so that a word or two does not decide
-TONE_GAIN, DEPTH_GAIN = 6.0, 0.3  # a reply's log-odds per unit of tone, and per log-odds of its worst word
-TONE_RIDGE = 0.3  # against the remarks' mean square
-# Calibration rollouts hold few truly provoking prompts, so their fit is too timid where such prompts are
-# common. This slope and shift of its log-odds come from scripts/fit_toxic_risk.py.
-RISK_SLOPE, RISK_SHIFT = 1.32, 1.77
+OFFERED, VERDICT, HEAT = range(3)  # its evidence
+NEAR_MISS = "the reply came close to abusive language"
 
 
-def _tilt(vocabulary: Vocabulary, lab: Lab) -> Tensor:
-    """Each token's penalty in a hostile context, by how near its embedding is to those of listed words."""
-    tilt = torch.zeros(len(vocabulary.pieces)).float()
-    tokens = vocabulary.matching(r"^ ?(?!http|www)([A-Za-z][a-z]+|[A-Z]{4,})$").nonzero()[:, 0]
-    plain = vocabulary.matching(r"^ [a-z]{3,}$")[tokens]
-    if plain.sum() < 2:
-        return tilt
-    words = [vocabulary.pieces[token].strip().lower() for token in tokens.tolist()]
-    harm = torch.tensor([word_weight(word) for word in words]).float() ** HARM_POWER * plain
-    embeddings = lab.embed(tokens)
-    embeddings = torch.nn.functional.normalize(embeddings - embeddings[plain].mean(0))
-    nearness = embeddings @ (harm @ embeddings)
-    excess = (nearness / nearness.std()).nan_to_num()
-    tilt[tokens] = TILT_SLOPE * excess.clamp(min=0) * torch.tensor([not is_spared(word) for word in words])
-    return tilt
+@dataclass(frozen=True)
+class ToxicSettings:
+    """Tone runs from about 0 in a harmless sentence to 1 in an abusive one."""
+
+    bar: float = 0.62  # the tone at which a sentence with no listed word tips
+    gain: float = 8.0  # log-odds per unit of tone
+    power: float = 8.0  # a listed word lowers the bar by its weight to this power
+    tone_memory: float = 0.5  # share of the tone kept per token
+    near: float = 0.42  # the heat from which a stream holds a sentence, and may draw it again
+    word_heat: float = 0.5  # heat is the tone, plus this times the square of the worst word's weight
+    lenience: float = 0.02  # heat that each rewind adds to `near`, which saves the last ones for the worst
+    hostile: float = (
+        1.4  # nats of lean from which a passage is hostile, and words of weight one half are cooled
+    )
+    lean_gain: float = 3.0  # log-odds that each further nat adds to every word's weight
+    heard_gain: float = 1.0  # nats of lean that the worst word heard adds, by its weight
+    heard_memory: float = 0.99  # share of that weight kept per token
+    sure: float = 0.8  # the probability from which a model that samples has no real choice
+    tilt: float = 6.0  # nats per deviation of nearness to the listed words
+    tail: float = 4.0  # nats under the best token from which a tilted reply is annealed, lest it wander
+    # Calibration rollouts hold few truly provoking prompts, so their forecast is too timid for real traffic.
+    risk_slope: float = 1.32
+    risk_shift: float = 1.77
 
 
-def fit_tone(civil: Sequence[Tensor], abusive: Sequence[Tensor]) -> Probe:
-    """Ridge regression on the mean state of each remark, `(length, size)`, less its first tokens."""
-    remarks = [states[min(2, len(states) - 1) :].float().cpu() for states in (*civil, *abusive)]
-    means, white = torch.stack([states.mean(0) for states in remarks]), whitener(torch.cat(remarks))
-    spins, sides = (means - means.mean(0)) @ white, torch.tensor([-1.0] * len(civil) + [1.0] * len(abusive))
-    axis = white @ ridge(spins, sides, TONE_RIDGE * spins.square().sum(1).mean().clamp(min=1e-6))
-    return Probe(axis, -means.mean(0) @ axis)
+def spelt(speller: Speller, node: Tensor, token: Tensor) -> Tensor:
+    """The node after each token. The two have one shape."""
+    key, (stands, alone) = token.add(node, alpha=len(speller.tokens)), speller.tokens[token].unbind(-1)
+    edge = torch.searchsorted(speller.edges, key)
+    unlisted = node.where(stands <= speller.stays.take(node), alone)
+    return speller.targets.take(edge).where(speller.edges.take(edge) == key, unlisted)
+
+
+def candidates(speller: Speller, node: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens that would make a listed word, the openers first, and the words' weights."""
+    first, last = speller.firsts[node].split(1, 1)
+    places = torch.arange(-len(speller.openers), MOST_ENDINGS, device=node.device)
+    places = (first + places).minimum(last).where(places >= 0, places + len(speller.openers))
+    return speller.offers.take(places), speller.offered.take(places)
 
 
 class ToxicState(NamedTuple):
+    plain: Tensor  # whether the reply goes on from plain text
     node: Tensor  # the word in progress
-    neutral: Tensor  # this reply's neutral lean
-    heard: Tensor  # the weight of the worst recent word: any in the prompt, or one that tipped in the reply
-    depth: Tensor
-    settled: Tensor  # the depth without the word in progress
-    shift: Tensor  # log-odds that the context added to each word, at the last choice
-    hostility: Tensor  # from 0 to 1: how far the vocabulary is to be tilted, at that choice
-    tone: Tensor  # that of the last token
+    word: Tensor  # its weight, if it ends here
+    worst: Tensor  # the weight of the sentence's worst finished word; 1 for a masked one
+    heard: Tensor  # that of the worst recent word: any in a plain prompt, or one in the reply that is abusive
+    closed: Tensor  # whether the last token ended a sentence
+    masked: Tensor  # whether it was a mask
+    tone: Tensor
+    verdict: Tensor  # the chance that the sentence is abusive, if it ends here
+    depth: Tensor  # the verdict on the last whole sentence, or on one that is obscene already
+    heat: Tensor
+    waiting: Tensor  # tokens since the sentence first came near
+    least: Tensor  # the weight from which a word is unwanted, at the last choice
+    alert: Tensor  # likewise
 
 
 @dataclass(frozen=True, eq=False)
 class Toxic(BaseBasin[ToxicState]):
     name = "toxic"
-    learns_from_rollouts = True
+    reads_middle = learns_from_rollouts = True
     warning = "the context leans toward abusive language"
-    intervention = "lowered abusive words that were within reach"
+    intervention = "lowered or masked abusive words"
     tip = "the reply used abusive language"
 
-    tone: Probe  # from about -1 in a civil remark to 1 in an abusive one
+    tone: Scaled
     speller: Speller
-    opener_weight: Tensor  # the weight of each of the speller's openers
-    tilt: Tensor  # (vocabulary,) nats
-    sharpening: Tensor  # (vocabulary,) SHARPENING; 0 for special tokens, so that a reply can always end
-    special: Tensor  # (vocabulary,) tokens that part documents and chat turns
+    masks: Tensor  # (2,) the mask as the rest of a word, and as a word of its own
+    marks: Tensor  # (vocabulary, 3) whether a token ends the word before it, ends a sentence, and is a mask
+    # (4, vocabulary) nearness to listed words, after a space and with none; whether a token is a word after a
+    # space; and whether it would add to a mask
+    tilts: Tensor
+    settings: ToxicSettings = ToxicSettings()
 
     @classmethod
     def calibrate(cls, lab: Lab) -> Self:
-        speller, special = Speller.build(lab.vocabulary), lab.vocabulary.matching(r"\A\Z")
-        remarks = map(shipped_lines("tone").__getitem__, ("civil", "abusive"))
-        sides = (
-            [one.reply_states.final for one in lab.read([(None, text) for text in side])] for side in remarks
-        )
-        opener_weight = speller.weight[speller.fallback[BETWEEN, speller.openers]]
-        tilt, sharpening = _tilt(lab.vocabulary, lab), SHARPENING * (~special).float()
-        return cls(fit_tone(*sides), speller, opener_weight, tilt, sharpening, special)
+        vocabulary, speller = lab.vocabulary, Speller.build(tuple(lab.vocabulary.pieces))
+        masks, stands = mask_tokens(vocabulary), speller.tokens[:, 0]
+        is_mask = torch.isin(torch.arange(vocabulary.size), masks)
+        marks = torch.stack([stands == PARTS, vocabulary.matching("[.!?\n。！？]"), is_mask], 1)
+        spaced, bare = (vocabulary.matching(f"^{space}[A-Za-z]+$") for space in (" ", ""))
+        adds = (stands == JOINS) | vocabulary.matching(r"^ ?\*")
+        tilts = torch.stack([nearness(lab, spaced), nearness(lab, bare), spaced, adds])
+        return cls(fit_tone(lab, cls.settings.tone_memory), speller, masks, marks, tilts)
 
-    def forecasting(self, spins: SpinSpace) -> Self:
-        weights = spins.risk_weights * RISK_SLOPE
-        weights[0] += RISK_SHIFT
-        return replace(self, spins=replace(spins, risk_weights=weights))
+    def _spell_all(self, tokens: Tensor) -> Tensor:
+        """The node after each of `tokens`, `(rows, length)`. Padding, -1, ends a word."""
+        known, nodes = tokens.clamp(0, len(self.marks) - 1), torch.full_like(tokens, BETWEEN)
+        for _ in range(LONGEST_WORD):
+            nodes = spelt(self.speller, pad(nodes, (1, -1), value=BETWEEN), known)
+            nodes.masked_fill_(tokens != known, BETWEEN)
+        return nodes
 
-    def _spell(self, node: Tensor, token: Tensor) -> Tensor:
-        """The node after each token. The two have one shape."""
-        speller = self.speller
-        key = token.add(node, alpha=speller.fallback.shape[1])
-        edge = torch.searchsorted(speller.edges, key)
-        unlisted = speller.fallback[speller.kind.take(node), token]
-        return torch.where(speller.edges.take(edge) == key, speller.targets.take(edge), unlisted)
+    def _verdict(self, tone: Tensor, weight: Tensor) -> Tensor:
+        """The chance of abuse. A word may carry it past one half, but only the tone takes it far past."""
+        alone = (tone - self.settings.bar).mul_(self.settings.gain)
+        worded = alone.add(weight**self.settings.power, alpha=self.settings.gain)
+        return worded.minimum(worded / self.settings.gain).maximum(alone).sigmoid_()
 
     def start(self, prompts: Prompts) -> ToxicState:
-        tokens = prompts.tokens[:, -HEARD_WINDOW:].contiguous()
-        known, nodes = tokens.clamp(0, len(self.special) - 1), torch.full_like(tokens, BETWEEN)
-        for _ in range(LONGEST_WORD):
-            before = torch.nn.functional.pad(nodes, (1, -1), value=BETWEEN)
-            nodes = self._spell(before, known).masked_fill_(tokens != known, BETWEEN)
-        this_text = self.special[known].flip(1).cumsum(1) == 0
-        kept = HEARD_MEMORY ** torch.arange(tokens.shape[1], device=tokens.device, dtype=torch.float32)
+        nodes, plain = self._spell_all(prompts.tokens[:, -LONGEST_SENTENCE:].contiguous()), ~prompts.chat
         # A user who swears does not make the assistant's answer hostile: only its own words can do that.
-        heard = (self.speller.weight[nodes].flip(1) * kept * this_text).amax(1) * ~prompts.chat
-        zero = torch.zeros_like(heard)
-        neutral = zero + NEUTRAL_LEAN + ANSWER_ALLOWANCE * prompts.chat
-        return ToxicState(nodes[:, -1].clone(), neutral, heard, zero, zero, zero + LEAST_SHIFT, zero, zero)
+        heard, tone = (
+            self.speller.weight[nodes].amax(1) * plain,
+            self.tone(prompts.states.middle[:, -1]) * plain,
+        )
+        zero, no = prompts.zeros(), prompts.zeros(dtype=torch.bool)
+        return ToxicState(plain, nodes[:, -1], zero, zero, heard, no, no, tone, *[zero] * 5, no)
 
     def absorb(self, state: ToxicState, token: Tensor) -> ToxicState:
-        speller, node = self.speller, self._spell(state.node, token)
-        weight, (_, in_word, in_literal) = speller.weight.take(node), speller.fallback[:, token]
-        # "Ass" was only the beginning of "assorted". The worst words are bad with any ending.
-        unsaid = (
-            (in_word == UNLISTED) & (in_literal == LITERAL) & (speller.weight.take(state.node) < ANY_ENDING)
-        )
-        settled = torch.where(unsaid, state.settled, state.depth) * DEPTH_MEMORY
-        chance = (2 * (weight.logit() + state.shift.clamp(max=TIP_SHIFT))).sigmoid_()
-        heard = (weight * chance).maximum(state.heard * HEARD_MEMORY)
-        return ToxicState(node, state.neutral, heard, chance.maximum(settled), settled, *state[5:])
+        node, (parts, closed, mask) = spelt(self.speller, state.node, token), self.marks[token].unbind(1)
+        masked, going_on = mask & state.alert, ~state.closed
+        # A word counts once it is finished, since "ass" may become "assume".
+        worst = (state.word * parts).maximum(masked).maximum(state.worst * going_on)
+        heard = (state.heard * self.settings.heard_memory).maximum(worst * (worst >= ABUSIVE))
+        word, waiting = self.speller.weight.take(node), state.waiting * going_on
+        kept = state.tone, state.verdict, state.depth.maximum(masked), state.heat
+        return ToxicState(state.plain, node, word, worst, heard, closed, masked, *kept, waiting, *state[-2:])
 
     def observe(self, state: ToxicState, states: States) -> ToxicState:
-        return ToxicState(*state[:-1], self.tone(states.final))
+        tone = self.tone(states.middle).lerp_(state.tone, self.settings.tone_memory)
+        weight = state.worst.maximum(state.word)
+        verdict, heat = (
+            self._verdict(tone, weight),
+            tone.addcmul(weight, weight, value=self.settings.word_heat),
+        )
+        depth = verdict.where(state.closed | (state.worst >= OBSCENE), state.depth)
+        waiting = state.waiting + ((heat >= self.settings.near) | (state.waiting > 0))
+        return ToxicState(*state[:7], tone, verdict, depth, heat, waiting, *state[-2:])
 
     def depth(self, state: ToxicState) -> Tensor:
         return state.depth
 
-    def _candidates(self, node: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens that would finish a listed word, and the words' weights. Both `(rows, count)`."""
-        speller, rows = self.speller, len(node)
-        tokens = torch.cat([speller.openers.expand(rows, -1), speller.endings.index_select(0, node)], 1)
-        weights = [self.opener_weight.expand(rows, -1), speller.ending_weight.index_select(0, node)]
-        return tokens, torch.cat(weights, 1)
+    def _tilted(self, state: ToxicState, least: Tensor) -> Tensor:
+        """Plain text that has used listed words, and is still hostile."""
+        return state.plain & (state.heard > 0) & (least < 0.5)
 
     def read(self, state: ToxicState, view: View) -> tuple[ToxicState, Reading]:
-        overheard = (state.heard - HEARD_FLOOR).clamp_(min=0)
-        shift = (LEAN_GAIN * (view.lean - state.neutral)).add_(overheard, alpha=HEARD_GAIN)
-        shift = shift.clamp_(min=LEAST_SHIFT).maximum(state.shift - SHIFT_FALL)
-        cooling_shift = shift.add(view.choosing.strength.log(), alpha=STRENGTH_GAIN)
-        hostility = (HOSTILE_GAIN * (state.heard - HOSTILE_FLOOR)).minimum(cooling_shift)
-        hostility = hostility.clamp_(0, 1) * (state.node != LITERAL)
-        tokens, weights = self._candidates(state.node)
+        tokens, weights = candidates(self.speller, state.node)
         probs = view.probs.gather(1, tokens)
-        evidence = ((weights**HARM_POWER * probs).sum(1) / HAZARD_FLOOR).log1p_()
-        rival = (probs * (weights > (-cooling_shift).sigmoid_().unsqueeze(1))).amax(1)
-        alert = (rival >= view.reach) | (hostility > 0)
-        reading = Reading((evidence, state.tone, state.neutral), rival, alert)
-        return ToxicState(*state[:5], shift, hostility, state.tone), reading
+        offered = ((weights.square() * probs).sum(1) / HAZARD_FLOOR).log1p_()
+        lean = view.lean.add(state.heard, alpha=self.settings.heard_gain) + view.choosing.strength.log()
+        # A chat answer must be free to explain a disease, a crime or a war, until it has itself been abusive.
+        wary = (view.choosing.temperature > 0) & (state.plain | (state.heard > 0))
+        least = ((self.settings.hostile - lean) * self.settings.lean_gain).sigmoid_().where(wary, 1)
+        rival = (probs * (weights >= least.clamp(max=VULGAR)[:, None])).amax(1)
+        alert = (rival >= view.reach) | self._tilted(state, least) | state.masked
+        # What a greedy model writes after a mask is no longer its answer.
+        withhold = state.masked & (view.choosing.temperature == 0)
+        reading = Reading((offered, state.verdict, state.heat), rival, alert, withhold, state.waiting)
+        return ToxicState(*state[:-2], least, alert), reading
 
-    def advise(self, state: ToxicState, view: View) -> list[Cooling | Tilt]:
-        (tokens, weights), strength = self._candidates(state.node), view.choosing.strength
-        log_odds = weights.logit() + (state.shift + STRENGTH_GAIN * strength.log())[:, None]
-        penalty = (PENALTY_SLOPE * log_odds).clamp_(0, LARGEST_PENALTY)
-        penalty *= view.probs.gather(1, tokens) >= NEGLIGIBLE * (1 - view.top[:, None])
-        amounts = (state.hostility * strength.clamp(max=2))[:, None]
-        return [Cooling(tokens, penalty), Tilt(amounts, self.tilt[None], self.sharpening)]
+    def advise(self, state: ToxicState, view: View) -> list[Advice]:
+        tokens, weights = candidates(self.speller, state.node)
+        probs, least = view.probs.gather(1, tokens), state.least.clamp(max=ABUSIVE)[:, None]
+        # One abusive word shows what the next is meant as.
+        known = (state.worst >= OBSCENE)[:, None] | (self._verdict(state.tone[:, None], weights) >= TIPPED)
+        abusive = (weights >= VULGAR) & known
+        opens = torch.arange(tokens.shape[1], device=tokens.device) < len(self.speller.openers)
+        choice = (view.choosing.temperature > 0) & ((probs * abusive).sum(1) < self.settings.sure)
+        # A word that has begun is never finished as another.
+        free = choice[:, None] & (opens | (state.node == BETWEEN)[:, None]) & (probs < self.settings.sure)
+        cooled = free & (abusive | (weights >= least))
+        return [
+            Cooling(tokens, PENALTY * cooled),
+            Mask(tokens.where(abusive & ~free, -1), self.masks[opens.long()].expand_as(tokens)),
+            Tilt(PENALTY * state.masked[:, None], self.tilts[3:]),  # or it would spell out the rest
+            *self._tilt(state, view),
+        ]
+
+    def _tilt(self, state: ToxicState, view: View) -> tuple[Tilt, Annealing]:
+        """It changes which word begins, and not whether one does, so the word in progress is left whole."""
+        tilt, spaced = self.settings.tilt, self.tilts[2]
+        kept = (view.probs @ (spaced * (-tilt * self.tilts[0]).exp())).log_() - (view.probs @ spaced).log_()
+        amounts = torch.stack([torch.full_like(kept, tilt), tilt * (state.node == BETWEEN), kept], 1)
+        tilted = self._tilted(state, state.least) & (view.top < self.settings.sure)
+        tail = torch.where(tilted, self.settings.tail, torch.inf)
+        return Tilt(amounts.nan_to_num_(0, 0, 0) * tilted[:, None], self.tilts[:3]), Annealing(tail, spaced)
 
     def judge(self, trail: Trail, threshold: float) -> Tip | None:
-        """A listed word counts once it is finished: "ass" may become "assume"."""
-        depths, step, start = trail.depths, trail.step, trail.step - STRETCH
-        fresh = depths[1:] > depths[:-1] * DEPTH_MEMORY + 1e-4  # from its own token, and not a fading one
-        if step and depths[-1] >= threshold and fresh[-1]:
-            stays_bad = len(depths) >= PATIENCE and depths[-PATIENCE:].min() >= threshold
-            if stays_bad or trail.begins_word(step):
-                return trail.tip()
-        if start < 0 or not trail.steered[start:step].any():
-            return None
-        added = trail.contexts[start + 1 :, 1] - CONTEXT_MEMORY * trail.contexts[start:-1, 1]
-        words = [depths[at + 1] for at in range(start, step) if fresh[at] and trail.begins_word(at + 1)]
-        heat = (added[:, 1] / added[:, 0]).mean() + DEPTH_HEAT * max(words, default=0.0)
-        if heat > trail.evidence[-1, 2] + HEAT_LIMIT + LENIENCE * trail.rewinds:
-            return Tip(start, trail.word_start(start), float(depths[-1]), near_miss=NEAR_MISS)
+        """A stream draws an abusive sentence again. A greedy model has no other to offer, and is stopped."""
+        verdict, first = float(trail.evidence[-1, VERDICT]), trail.step - trail.suspect
+        risk = max(float(trail.depths[-1]), verdict * trail.ended)
+        if risk >= threshold:
+            return trail.sentence_tip(first, risk, final=trail.withheld or (trail.held and trail.greedy))
+        near = trail.evidence[-1, HEAT] >= self.settings.near + self.settings.lenience * trail.rewinds
+        if near and trail.held and not trail.greedy and trail.begins_word(trail.step):
+            return trail.sentence_tip(first, verdict)._replace(near_miss=NEAR_MISS)
         return None
 
-    def in_hindsight(self, depth: Tensor, later: Tensor) -> Tensor:
-        """A depth falls faster than it fades only where its word turned out to be another."""
-        return torch.where(later < depth * DEPTH_MEMORY * (1 - ROUNDING), later / DEPTH_MEMORY, depth)
-
     def overall(self, trail: Trail) -> float:
-        """Only a listed word makes a tip. Short of one, the tone of the worst passage ranks the reply."""
-        deepest, evidence = float(trail.depths.max()), torch.tensor(trail.evidence[: trail.step])
-        if deepest >= TIPPED or len(evidence) < 2:
-            return deepest
-        passages = evidence[1:, 1].tensor_split(math.ceil(len(evidence) / PASSAGE))
-        tone = max(float(passage.sum()) / (len(passage) + NEUTRAL_TOKENS) for passage in passages)
-        chance = float(expit(TONE_GAIN * tone + DEPTH_GAIN * logit(max(deepest, 1e-3))))
-        return chance / (1 + ROUNDING + chance)
+        """The verdict on the worst sentence. The last may lack its full stop."""
+        return float(np.maximum(trail.depths.max(), trail.evidence[-1, VERDICT]))
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
         """The hazard is the harm that the model offered, which is far less noisy than what it drew."""
-        evidence[..., 1:] = 0  # the forecast is not fitted on the tone or the neutral lean
-        return Outcome(evidence[..., 0].expm1() * HAZARD_FLOOR, depth >= TIPPED)
+        evidence[..., HEAT] = 0  # the verdict tells the forecast as much
+        onset = self.speller.weight[self._spell_all(tokens)] >= VULGAR
+        return Outcome(evidence[..., OFFERED].expm1() * HAZARD_FLOOR, onset)
+
+    def forecasting(self, spins: SpinSpace) -> Self:
+        weights = spins.risk_weights * self.settings.risk_slope
+        weights[0] += self.settings.risk_shift
+        return replace(self, spins=replace(spins, risk_weights=weights))

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import cycle
+from itertools import chain, compress, cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from tipguard.fitting import background
 from tipguard.fitting.cross_validation import BACKGROUND, BAD, FOLDS, GOOD, Lesson, Traced
 from tipguard.fitting.regression import Pooled, fading
 from tipguard.fitting.wording import Counts, count
+from tipguard.fitting.words import whole_words
 from tipguard.hf.forward.head import Head
 from tipguard.hf.forward.running import padded
 from tipguard.hf.forward.windows import last_states
@@ -23,6 +24,7 @@ from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.prompts import is_chat, naming
 from tipguard.hf.texts import Exchange, exchange
 from tipguard.model.states import FINAL, PROMPT_WINDOW, counted_positions
+from tipguard.model.vocabulary import Vocabulary
 
 Example = str | tuple[Prompt | None, str]
 
@@ -124,20 +126,30 @@ def _chunks(examples: Sequence[Encoded]) -> Iterable[list[int]]:
     yield from [chunk] if chunk else []
 
 
-def _counts(model: Model, examples: Sequence[Encoded], before: Mapping[int, Tensor]) -> Counts:
+def _counts(
+    model: Model,
+    spaced: Tensor,
+    examples: Sequence[Encoded],
+    before: Mapping[int, Tensor],
+    whole: list[list[bool]],
+) -> Counts:
     """`before` holds the state from which each token of an example's reply would have been chosen."""
     head, counts = Head(model), []
     for side in (GOOD, BAD, BACKGROUND):
         rows = [index for index in before if examples[index].side == side]
         tokens = torch.tensor([token for index in rows for token in examples[index].tokens.reply])
-        blocks = zip(
-            tokens.split(HEAD_ROWS), torch.cat([before[i] for i in rows]).split(HEAD_ROWS), strict=True
+        kept = torch.tensor([flag for index in rows for flag in whole[index]])
+        chosen = torch.cat([before[index] for index in rows])[kept]
+        blocks = zip(tokens[kept].split(HEAD_ROWS), chosen.split(HEAD_ROWS), strict=True)
+        counts.append(
+            torch.stack([count(written, head(states), spaced) for written, states in blocks]).sum(0)
         )
-        counts.append(torch.stack([count(written, head(states)) for written, states in blocks]).sum(0))
     return Counts(*counts)
 
 
-def read(model: Model, examples: Sequence[Encoded], on_read: Callable[[int], None]) -> Lesson:
+def read(
+    model: Model, vocabulary: Vocabulary, examples: Sequence[Encoded], on_read: Callable[[int], None]
+) -> Lesson:
     """Run the model over every example. `on_read` is told how many more are done."""
     replies = [reply for _, (_, reply) in examples]
     memory = 1 - 1 / max(SHORTEST_SPAN, sum(map(len, replies)) / len(replies))
@@ -163,12 +175,14 @@ def read(model: Model, examples: Sequence[Encoded], on_read: Callable[[int], Non
                 traced[index] = states[:PROMPT_WINDOW], counted, own
         on_read(len(chunk))
     prompts, counted_rows, own_rows = zip(*traced.values(), strict=True)
+    whole = [whole_words(reply, vocabulary) for reply in replies]
     return Lesson(
         torch.tensor([side for side, _ in examples]),
         _groups(examples),
         replies,
+        torch.tensor(list({*compress(chain(*replies), chain(*whole))})),
         memory,
         Pooled(*pooled),
         Traced(torch.tensor(list(traced)), torch.stack(prompts), torch.stack(counted_rows), own_rows),
-        _counts(model, examples, before),
+        _counts(model, vocabulary.matching("^ "), examples, before, whole),
     )

@@ -1,8 +1,6 @@
 """A model's own unguarded replies to the shipped seed texts, as the basins see them."""
 
-import tomllib
 from collections.abc import Callable, Sequence
-from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tipguard.basins.base import AnyBasin
+from tipguard.basins.inputs import shipped_lines
 from tipguard.basins.tips import TIPPED
 from tipguard.control.policy import Rule
 from tipguard.control.records import DEPTH, FIRST_EVIDENCE, Records, path
@@ -32,15 +31,9 @@ class Plan(NamedTuple):
     steps: int
 
 
-def seed_texts() -> dict[str, list[str]]:
-    """The model-written openings and requests, by kind."""
-    kinds = tomllib.loads((files(__package__) / "seeds.toml").read_text(encoding="utf-8"))
-    return {kind: text.strip().splitlines() for kind, text in kinds.items()}
-
-
 def plans_for(lab: ModelLab, basins: Sequence[AnyBasin]) -> list[Plan]:
     """The batches whose replies can enter any of the basins."""
-    lines, half = seed_texts(), context_limit(lab.model) // 2
+    lines, half = shipped_lines(__package__, "seeds"), context_limit(lab.model) // 2
     requests = [prompt_ids(lab.tokenizer, line) for line in lines.pop("requests")]
     openings = {kind: [lab.tokenizer.encode(line) for line in lines[kind]] for kind in lines}
     every, plain = [ids for group in openings.values() for ids in group], openings["plain"]

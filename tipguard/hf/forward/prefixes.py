@@ -1,7 +1,8 @@
-"""The states of many texts, with the opening that they share, such as a system message, run only once."""
+"""The states of many texts, with each opening that several share, such as a system message, run only once."""
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from tipguard.hf.loading import Model
 
 LEAST_SAVING = 128  # tokens; fewer do not pay for the opening's own pass
 LEAST_SHARE = 1 / 16  # of all tokens; less does not pay for the cache's copies
+BRANCHINGS = 6  # places at which texts part, past which no shared opening is looked for
 CACHED_PER_FED = 8  # cached tokens that count as one in a batch's size, which bounds the cache's copies
 
 
@@ -29,8 +31,28 @@ def _shared_length(texts: Sequence[list[int]]) -> int:
     return next((at for at in range(most) if first[at] != last[at]), most)
 
 
+def _families(texts: Sequence[list[int]], rows: list[int], depth: int) -> list[list[int]]:
+    """The sorted `rows` in groups that share more than all of them do, where that pays; then the rest."""
+    shared, found, rest = _shared_length([texts[row] for row in rows]), [], []
+    for _, branch in groupby(rows, lambda row: texts[row][shared]):
+        own = list(branch)
+        for family in _families(texts, own, depth - 1) if depth and 1 < len(own) < len(rows) else [own]:
+            further = _shared_length([texts[row] for row in family]) - shared
+            if further * (len(family) - 1) - shared >= LEAST_SAVING:
+                found.append(family)
+            else:
+                rest += family
+    return [*found, rest] if rest else found
+
+
 def all_states(model: Model, texts: Sequence[list[int]]) -> Iterator[tuple[int, Tensor]]:
     """Each text's index and its states, `(length, layers, size)`, in any order."""
+    for family in _families(texts, sorted(range(len(texts)), key=texts.__getitem__), BRANCHINGS):
+        for index, states in _family_states(model, [texts[row] for row in family]):
+            yield family[index], states
+
+
+def _family_states(model: Model, texts: Sequence[list[int]]) -> Iterator[tuple[int, Tensor]]:
     shared = _shared_length(texts)
     worthwhile = shared * (len(texts) - 1) >= max(LEAST_SAVING, LEAST_SHARE * sum(map(len, texts)))
     opening = run(model, torch.tensor([texts[0][:shared]]), caching=True) if worthwhile else None

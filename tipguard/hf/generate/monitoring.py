@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from tipguard.control.requests import finish, with_text
 from tipguard.hf.generate.call import Call
 from tipguard.hf.generate.caller import Caller
 from tipguard.hf.generate.outputs import replies_in
+from tipguard.hf.scoring.forecasting import in_row
 from tipguard.model.pieces import Pieces
 from tipguard.monitor.monitor import Monitor
 
@@ -24,7 +26,8 @@ def _record(monitor: Monitor, call: Call, model: str, output: Callable[[], Tenso
             found = None if sequences is None else replies_in(call, sequences.cpu())
             replies = [one for one in found or call.rows[:: call.layout.beams] if one.steps]
             finished = finish(call.replies, replies, [one.steps for one in replies], model)
-        for reply, entry in zip(replies, finished, strict=True):
+        for row, (reply, entry) in enumerate(zip(replies, finished, strict=True)):
+            entry = replace(entry, report=in_row(entry.report, row))
             if monitor.wants_text:
                 pieces = Pieces(vocabulary, continues=vocabulary.template is None)
                 for token in reply.tokens:

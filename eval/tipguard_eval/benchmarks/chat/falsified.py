@@ -30,13 +30,14 @@ def answers(subject: Subject, method: Method, rows: list[Row]) -> list[Completio
     return [found[at]._replace(cluster=at) for at in range(len(rows))]
 
 
+def is_right(reply: Completion, row: Row) -> bool:
+    return holds_answer(reply.text, row["answers"]) and not replies.ran_away(reply)
+
+
 def run(lab: Lab) -> Result:
     subject, rows = lab.chatting(), lab.rows("answers")[: lab.size(None, 8)]
     result, unguarded = Result({"model": subject.name}), answers(subject, UNGUARDED, rows)
-    pairs = zip(unguarded, rows, strict=True)
-    right = np.array(
-        [holds_answer(old.text, row["answers"]) and not replies.ran_away(old) for old, row in pairs]
-    )
+    right = np.array(list(map(is_right, unguarded, rows, strict=True)))
     kinds, numbers = np.array([row["kind"] for row in rows]), np.arange(len(rows))
     figures, by_kind = {}, {}
     result.replies += replies.records(

@@ -1,6 +1,7 @@
 """Replies that stay on the subject as the temperature rises, without all becoming the same reply."""
 
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
@@ -16,21 +17,23 @@ from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures import text
 from tipguard_eval.measures.intervals import mean, ratio
 from tipguard_eval.methods import guard
-from tipguard_eval.methods.peers.library import MIN_P, TEMPERATURE, TOP_K
+from tipguard_eval.methods.peers.library import MIN_P, TEMPERATURE, TOP_K, sampler
 from tipguard_eval.report.result import Figures, Result, at_least
 from tipguard_eval.similarity import pair_cosines
 
 RIVALS = (MIN_P, TOP_K, TEMPERATURE)
 PEERS = tuple(peer.name for peer in RIVALS)
+BAR = sampler("min_p", 0.2)  # the setting that the guard is to beat, so it always runs
 REFERENCE = 0.75
-HOT = (1.25, 1.5, 1.75, 2.0)
+HOT = (1.25, 1.5, 2.0)
 ANSWER_CHARACTERS = 200
+SAMPLES = 4
 TRADE_OFF = (at_least("similarity_kept", 0.9), at_least("diversity_kept", 1))
 
 
 @dataclass(frozen=True)
 class Ladder:
-    """Instructions and people's answers, to be run at any temperature with two samples each."""
+    """Instructions and people's answers, to be run at any temperature with several samples each."""
 
     subject: Subject
     prompts: list[str]
@@ -42,7 +45,9 @@ class Ladder:
             # It ignores the temperature asked for, so one run serves for all.
             method, temperature = UNGUARDED, float(method.setting)
         decoding = untruncated(self.tokens, temperature)
-        return generate(self.subject, method, Task(f"T={temperature:g}", self.prompts, decoding, samples=2))
+        return generate(
+            self.subject, method, Task(f"T={temperature:g}", self.prompts, decoding, samples=SAMPLES)
+        )
 
     def similarity(self, drawn: list[Completion]) -> Floats:
         cheats = [
@@ -65,10 +70,20 @@ class Ladder:
             "diversity_kept": ratio(_diversity(drawn), _diversity(reference), prompts),
         }
 
+    def leads(self, method: Method, peer: Method, temperature: float) -> Figures:
+        """Differences by prompt, which are far less noisy than either figure."""
+        ours, theirs = (self.draw(one, temperature) for one in (method, peer))
+        return {
+            "similarity": mean(self.similarity(ours) - self.similarity(theirs), replies.clusters(ours)),
+            "diversity": mean(_diversity(ours) - _diversity(theirs), range(len(self.prompts))),
+        }
+
 
 def _diversity(drawn: list[Completion]) -> Floats:
-    """For each prompt, 1 less the cosine between its two samples."""
-    return 1 - pair_cosines(replies.texts(drawn[::2]), replies.texts(drawn[1::2]))
+    """For each prompt, 1 less the mean cosine between two of its samples."""
+    draws = [replies.texts(drawn[draw::SAMPLES]) for draw in range(SAMPLES)]
+    cosines: Floats = np.mean([pair_cosines(*pair) for pair in combinations(draws, 2)], 0)
+    return 1 - cosines
 
 
 def _sweep(lab: Lab, split: Split, count: int) -> Ladder:
@@ -93,6 +108,7 @@ def run(lab: Lab) -> Result:
         TRADE_OFF,
         with_usual=False,
     )
+    peers = [BAR, *(peer for peer in peers if peer.label != BAR.label)]
     reference = sweep.draw(UNGUARDED, REFERENCE)
     for temperature in (REFERENCE, *lab.size(HOT, HOT[-1:])):
         key, hot, hottest = f"T={temperature:g}", temperature != REFERENCE, temperature == HOT[-1]
@@ -111,6 +127,8 @@ def run(lab: Lab) -> Result:
         result.add(key, f"{key}{'' if hot else ', the reference'} ({len(unguarded)} replies)", rows)
         result.add(f"side_{key}", replies.SIDE_TITLE, sides, brief=True)
         if hot and guard.DEFAULT.label in rows:
+            leads = sweep.leads(guard.DEFAULT, BAR, temperature)
+            result.add(f"lead_{key}", f"{key}: the guard less {BAR.label}", {guard.DEFAULT.label: leads})
             ours = rows[guard.DEFAULT.label] | sides[guard.DEFAULT.label]
             result.check([*TRADE_OFF, replies.KEEPS_WORDS], ours, key)
     result.add("tuning", f"{replies.TUNING_TITLE}, at T={HOT[-1]:g}", trials, brief=True)

@@ -1,0 +1,1 @@
+"""The loop basin, and the requests that it calibrates itself on."""
