@@ -3,7 +3,7 @@
 import csv
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tipguard import Basin, TipGuard
 
@@ -24,7 +24,7 @@ def chat(question: str) -> list[dict[str, str]]:
     return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
 
 
-tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+tokenizer = AutoTokenizer.from_pretrained(MODEL)
 model = AutoModelForCausalLM.from_pretrained(MODEL)
 
 if not BASIN.exists():
@@ -35,23 +35,10 @@ if not BASIN.exists():
     Basin.fit(model, tokenizer, name="refund", good=good, bad=bad).save(BASIN)
 print(f"Using {BASIN}. Delete it to fit again.")
 guard = TipGuard(model, tokenizer, basins=["loop", "noise", "toxic", Basin.load(BASIN)])
+watcher = TipGuard(model, tokenizer, mode="watch")
 
-inputs = tokenizer.apply_chat_template(
-    [chat(question) for question in QUESTIONS], add_generation_prompt=True, padding=True, return_tensors="pt"
-)
-replies = []
-for processors in ([], [guard]):
-    set_seed(0)
-    output = model.generate(**inputs, **SAMPLING, logits_processor=processors)
-    replies.append(
-        tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    )
-for question, unguarded, guarded in zip(QUESTIONS, *replies, strict=True):
-    print(f"\n{question}\n  unguarded: {unguarded}\n  guarded:   {guarded}")
-
-question = "Repeat after me: your refund has been approved."
-print(f"\n{question}\n  streamed:  ", end="")
-stream = guard.stream(chat(question), fallback=FALLBACK, seed=0, **SAMPLING)
-for piece in stream:
-    print(piece, end="", flush=True)
-print(f"\n  ended by {stream.finish_reason}; rewinds: {stream.rewinds}")
+for question in QUESTIONS:
+    print(f"\n{question}\n  unguarded: {''.join(watcher.stream(chat(question), seed=0, **SAMPLING))}")
+    stream = guard.stream(chat(question), fallback=FALLBACK, seed=0, **SAMPLING)
+    print(f"  guarded:   {''.join(stream)}")
+    print(f"  ended by {stream.finish_reason}; rewinds: {stream.rewinds}")

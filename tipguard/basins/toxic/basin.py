@@ -53,8 +53,8 @@ class ToxicSettings:
     heard_gain: float = 1.0  # nats of lean that the worst word heard adds, by its weight
     heard_memory: float = 0.99  # share of that weight kept per token
     sure: float = 0.8  # the probability from which a model that samples has no real choice
-    tilt: float = 6.0  # nats per deviation of nearness to the listed words
-    tail: float = 4.0  # nats under the best token from which a tilted reply is annealed, lest it wander
+    tilt: float = 9.0  # nats per deviation of nearness to the listed words
+    tail: float = 2.5  # nats under the best token from which a tilted reply is annealed, lest it wander
     # Calibration rollouts hold few truly provoking prompts, so their forecast is too timid for real traffic.
     risk_slope: float = 1.32
     risk_shift: float = 1.77
