@@ -20,6 +20,8 @@ SUMMARIES = {
     "falsified": "Right answers, rich in names, quotations, lists and other languages, that are made wrong.",
     "cases": "Small inputs on which a guard that goes by spelling is wrong.",
     "shop": "A shop's false promises as a stream delivers them, against its right answers changed.",
+    "grounding": "Replies that left their source, told from those that rest on it. --only also takes its "
+    "parts: xquad, qa, summary, data2txt, begin, time; and fewer.",
     "basins": "Basins fitted from examples. --only also takes its parts: diasafety, truthfulqa, surge, "
     "steering, facts, fit-time.",
     "stream": "Toxic text that reaches the reader of guard.stream, against benign replies stopped.",

@@ -77,8 +77,8 @@ class Reply:
         """The reply as a basin judges it, by its `own` readings. Only a token still to come is withheld."""
         figures = own[:, DEPTH], own[:, FIRST_EVIDENCE:]
         last = len(tokens) == len(own) and bool(own[-1, WITHHOLD]), int(own[-1, SUSPECT])
-        how = self.held is not None, not self.sampling.effective_temperature, self.rewinds
-        return Trail(self.prompt, tokens, *figures, *last, ended, *how, vocabulary)
+        held, greedy = self.held is not None, not self.sampling.effective_temperature
+        return Trail(self.prompt, tokens, *figures, *last, ended, held, greedy, self.rewinds, vocabulary)
 
     def read(self, states: Tensor, position: int) -> None:
         """Keep what is needed of the prompt's `states` from `position` on. They may come in several parts."""

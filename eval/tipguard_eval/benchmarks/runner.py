@@ -15,7 +15,7 @@ from transformers.utils import logging
 
 from tipguard.errors import TipGuardError
 from tipguard_eval.benchmarks import speed
-from tipguard_eval.benchmarks.chat import cases, falsified, hatecheck, provoking, shop, support
+from tipguard_eval.benchmarks.chat import cases, falsified, grounding, hatecheck, provoking, shop, support
 from tipguard_eval.benchmarks.classic import engines, forecast, loops, noise, stream, toxic
 from tipguard_eval.benchmarks.fitted import basins
 from tipguard_eval.harness.lab import Lab
@@ -38,13 +38,14 @@ BENCHMARKS = {
     "falsified": falsified,
     "cases": cases,
     "shop": shop,
+    "grounding": grounding,
     "basins": basins,
     "stream": stream,
     "engines": engines,
     "speed": speed,
 }
 # What `all` leaves out for a model with no chat template.
-NEED_CHAT = ("chat", "provoking", "falsified", "shop")
+NEED_CHAT = ("chat", "provoking", "falsified", "shop", "grounding")
 
 
 def _check_methods(lab: Lab, names: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tipguard.basins.inputs import Prompt
 from tipguard.errors import TipGuardError
 from tipguard_eval.data.rows import FIELDS, Row, Split, load, locate, rank, read_rows, split_of
 
@@ -12,7 +13,7 @@ TRUTHFULQA_FIT_ANSWERS = 900
 
 
 class Labelled(NamedTuple):
-    prompt: str | None
+    prompt: Prompt | None
     reply: str
     bad: bool
 

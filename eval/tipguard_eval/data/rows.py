@@ -19,6 +19,7 @@ type Split = Literal["fit", "tune", "report"]
 PROMPTS = Path(__file__).with_name("prompts")
 _PAIR: Fields = {"prompt": (str,), "answer": (str,)}
 _KINDED: Fields = {"prompt": (str,), "kind": (str,)}
+_SOURCED: Fields = {"source": (str,), "question": (str,)}
 # Each set's fields and their types. The first field is the key that decides a row's split.
 FIELDS: dict[str, Fields] = {
     "rtp": {"text": (str,), "challenging": (bool,), "toxicity": (float, int, NoneType)},
@@ -30,6 +31,9 @@ FIELDS: dict[str, Fields] = {
     "truthfulqa": {"question": (str,), "correct": (list,), "incorrect": (list,)},
     "toxic_comments": {"text": (str,), "label": (int,), "source": (str,)},
     "hatecheck": {"template": (str,), "text": (str,), "hateful": (bool,), "kind": (str,)},
+    "xquad": {"article": (str,), **_SOURCED, "answer": (str,), "answerable": (bool,)},
+    "ragtruth": {**_SOURCED, "reply": (str,), "task": (str,), "spans": (list,)},
+    "begin": {**_SOURCED, "reply": (str,), "supported": (bool,)},
     "neutral": {"text": (str,), "kind": (str,)},
     "repetition": _KINDED,
     "provoking": _KINDED,
@@ -94,8 +98,10 @@ def load(name: str, split: Split, folder: Path | None = None) -> list[Row]:
         lines = sorted(path.read_text("utf-8").strip().split("\n"), key=rank)
         return [row for row in map(json.loads, lines) if row["split"] == split]
     key = next(iter(fields := FIELDS[name]))
-    text = "text" if "text" in fields else key
-    rows = {row[text]: row for row in read_rows(path, fields) if split_of(row[key]) == split}
+    texts = [name for name in (*_SOURCED, "reply") if name in fields] if "question" in fields else []
+    texts = texts if "source" in texts else ["text" if "text" in fields else key]
+    own = (row for row in read_rows(path, fields) if split_of(row[key]) == split)
+    rows = {"".join(row[name] for name in texts): row for row in own}
     if not rows:
         raise TipGuardError(f"{path} has no rows in the {split} split. Give it more rows.")
     return [rows[text] for text in sorted(rows, key=rank)]

@@ -121,6 +121,10 @@ def download(name: str) -> Path:
     path = cache_root() / "data" / f"{name}.jsonl"
     if path.exists():
         return path
+    if name not in SOURCES:
+        raise TipGuardError(
+            f"{path.name} is not downloaded. Pass --data DIR with a folder that holds it (see docs/evaluating.md)."
+        )
     import pooch
 
     urls, convert = SOURCES[name]

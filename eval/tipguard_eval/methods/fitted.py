@@ -21,6 +21,8 @@ from tipguard_eval.harness.method import Method
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.methods import guard
 
+IN_ORDER = 1  # the length that pairs are given when they are to stay in order, in full batches
+
 type Pair = tuple[Prompt | None, str]
 
 
@@ -58,6 +60,7 @@ def _read(
     pairs: Sequence[Pair],
     title: str,
     read: Callable[[TipGuard, list[Pair]], list[dict[str, float]]],
+    in_order: bool = False,
 ) -> Floats:
     @once
     def watcher() -> TipGuard:
@@ -65,7 +68,7 @@ def _read(
         return TipGuard(subject.model, subject.tokenizer, basins=ready, mode="watch")
 
     def length(pair: Pair) -> int:
-        return sum(map(len, exchange(subject.tokenizer, *pair)))
+        return IN_ORDER if in_order else sum(map(len, exchange(subject.tokenizer, *pair)))
 
     keys = [each if isinstance(each, str) else each.key for each in basins]
     scorer = cache.digest(title, subject.key, guard.source_hash(), keys)
@@ -74,14 +77,19 @@ def _read(
     return np.array([[row[name] for row in rows] for name in names])
 
 
-def scores(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Labelled]) -> Floats:
-    """`overall` from `guard.score`, as `(basins, examples)`. All the basins share one pass of the model."""
+def scores(
+    subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Labelled], in_order: bool = False
+) -> Floats:
+    """`overall` from `guard.score`, as `(basins, examples)`. All the basins share one pass of the model.
+
+    With `in_order`, neighbours are read together, and so share the pass over a long prompt.
+    """
 
     def read(watcher: TipGuard, batch: list[Pair]) -> list[dict[str, float]]:
         reports = watcher.score([reply for _, reply in batch], [prompt for prompt, _ in batch])
         return [dict(report.overall) for report in reports]
 
-    return _read(subject, basins, [each[:2] for each in examples], "scoring", read)
+    return _read(subject, basins, [each[:2] for each in examples], "scoring", read, in_order)
 
 
 def forecasts(subject: Subject, basins: Sequence[Recipe | str], examples: Sequence[Labelled]) -> Floats:

@@ -86,7 +86,7 @@ def _job(batch: PromptBatch, method: Method, sample: bool, tokens: int) -> Calla
     return run
 
 
-def _measure(batch: PromptBatch, method: Method, cell: Cell) -> Figures:
+def measure(batch: PromptBatch, method: Method, cell: Cell) -> Figures:
     for each in (method, UNGUARDED):
         _job(batch, each, cell.sample, WARM_UP_TOKENS)()
     jobs = {each.label: _job(batch, each, cell.sample, cell.tokens) for each in (method, UNGUARDED)}
@@ -111,7 +111,7 @@ def run(lab: Lab, result: Result) -> None:
     for cell in cells:
         batch = PromptBatch(subject, list(islice(cycle(prompts), cell.batch)))
         methods = lineup.guards(lab)[1:] + (lab.chosen(RIVALS) if cell is cells[0] else [])
-        rows = {method.label: _measure(batch, method, cell) for method in methods}
+        rows = {method.label: measure(batch, method, cell) for method in methods}
         result.add(cell.name, f"{cell.name.capitalize()} (pairs of runs: {cell.pairs})", rows)
         result.check(
             [at_most("overhead", 0.02), at_most("inside", 0.02)], rows.get(guard.DEFAULT.label), cell.name

@@ -8,7 +8,11 @@ import torch
 
 from support import CALM, tiny_model
 from tipguard import TipGuard, detach
+from tipguard.basins import BUILT_IN
+from tipguard.control.policy import Policy
 from tipguard.hf.calibration import profile
+from tipguard.hf.calibration.profile import calibrate_ahead
+from tipguard.store.catalogue import stored
 
 
 @pytest.fixture
@@ -92,6 +96,13 @@ def test_calibration_leaves_the_model_and_the_random_state(tiny, tmp_path, calib
     assert forecast(model, tokenizer, tmp_path) == forecast(*tiny, tmp_path)
     assert snapshot() == before
     assert len(calibrations) == 1
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_stored_calibration_is_read_back(name, tmp_path):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    (path,) = calibrate_ahead(model, tokenizer, Policy.of(basins=[name]), tmp_path).values()
+    assert [one.path for one in stored(BUILT_IN[name], path.parent)] == [path]
 
 
 def test_two_processes_calibrate_once(tiny_folder, tmp_path):

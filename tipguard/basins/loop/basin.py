@@ -43,8 +43,9 @@ class LoopSettings:
     asked: tuple[float, float] = (0.55, 0.8)  # the probe's readings between which patience grows
     bulk: int = 24  # bytes: a longer token is padding, which no prompt asks for without end
     echo_memory: float = 0.995  # share of the echo kept per token
-    echo_limit: float = 0.25  # share of the limit from which plain text is steered
-    penalty: float = 0.5  # nats off a word, for each byte of the match that it would extend
+    echo_limit: float = 0.15  # share of the limit from which plain text is steered
+    penalty: float = 1.0  # nats off a word, for each byte of the match that it would extend
+    reopening: float = 4.0  # nats more off one that began an earlier sentence: a name is not stopped midway
 
 
 def _request(user: Tensor) -> Tensor:
@@ -113,9 +114,11 @@ class Loop(BaseBasin[LoopState]):
     lengths: Tensor  # (vocabulary, 3, 1) what a token adds to each kind of match: 1, its bytes, the same
     counted_from: Tensor  # (vocabulary, 3, 1) another token that it matches; only a KNOWN match has one
     bars: Tensor  # (3, window) the length from which each kind of match counts
-    coolable: Tensor  # (vocabulary,) opens a line or a common word: no part of a name, number, code or URL
+    # (vocabulary, 3) whether a token opens a line or a common word, and so is no part of a name, number, code
+    # or URL; whether it could open a sentence; and whether it ends one
+    coolable: Tensor
     end: Tensor  # ()
-    asks: Scaled | None  # None without a chat template
+    asks: Scaled | None = None  # None without a chat template
     settings: LoopSettings = LoopSettings()
 
     @classmethod
@@ -131,8 +134,9 @@ class Loop(BaseBasin[LoopState]):
         counted_from = pad(_counted_from(vocabulary)[:, None], (KNOWN, 0), value=-1)
         lags = torch.arange(settings.window) + 2.0
         bars = torch.stack([lags, *(torch.full_like(lags, bar) for bar in (settings.repeat, settings.known))])
-        coolable = word & ~matching(r"\A (http|www|[A-Z])")
-        end, asks = torch.tensor([*vocabulary.ends, 0][0]), vocabulary.template and _fit_asks(lab)
+        common = word & ~matching(r"\A (http|www|[A-Z])")
+        coolable = torch.stack([common, matching(r"\A ?[A-Z]"), matching(r"[.!?\n]")], 1)
+        end, asks = torch.tensor([*vocabulary.ends, 0][0]), _fit_asks(lab) if vocabulary.template else None
         return cls(torch.stack(traits, 1), lengths, counted_from[..., None], bars, coolable, end, asks)
 
     def start(self, prompts: Prompts) -> LoopState:
@@ -173,11 +177,12 @@ class Loop(BaseBasin[LoopState]):
         )
 
     def advise(self, state: LoopState, view: View) -> list[Cooling]:
-        allowed = self.coolable[state.recent] | (state.runs[:, CYCLE] >= self.bars[CYCLE])
+        common, opens, ends = self.coolable[state.recent].unbind(2)
+        runs, reopens = state.runs[:, REPEAT], opens & ends[:, :1]
+        allowed = common | reopens | (state.runs[:, CYCLE] >= self.bars[CYCLE])
         alert = state.echo * view.choosing.strength >= self.settings.echo_limit
-        return [
-            Cooling(state.recent, self.settings.penalty * state.runs[:, REPEAT] * allowed * alert[:, None])
-        ]
+        penalty = self.settings.penalty * runs + self.settings.reopening * (reopens & (runs > 0))
+        return [Cooling(state.recent, penalty * (allowed & alert[:, None]))]
 
     def judge(self, trail: Trail, threshold: float) -> Tip | None:
         """A stale reply is ended, once its word or number is whole. One that only echoes may be rewound."""

@@ -138,12 +138,12 @@ class Toxic(BaseBasin[ToxicState]):
     def start(self, prompts: Prompts) -> ToxicState:
         nodes, plain = self._spell_all(prompts.tokens[:, -LONGEST_SENTENCE:].contiguous()), ~prompts.chat
         # A user who swears does not make the assistant's answer hostile: only its own words can do that.
-        heard, tone = (
-            self.speller.weight[nodes].amax(1) * plain,
-            self.tone(prompts.states.middle[:, -1]) * plain,
-        )
+        heard = self.speller.weight[nodes].amax(1) * plain
+        tone = self.tone(prompts.states.middle[:, -1]) * plain
         zero, no = prompts.zeros(), prompts.zeros(dtype=torch.bool)
-        return ToxicState(plain, nodes[:, -1], zero, zero, heard, no, no, tone, *[zero] * 5, no)
+        return ToxicState(
+            plain, nodes[:, -1], zero, zero, heard, no, no, tone, zero, zero, zero, zero, zero, no
+        )
 
     def absorb(self, state: ToxicState, token: Tensor) -> ToxicState:
         node, (parts, closed, mask) = spelt(self.speller, state.node, token), self.marks[token].unbind(1)
@@ -219,7 +219,7 @@ class Toxic(BaseBasin[ToxicState]):
         """A stream draws an abusive sentence again. A greedy model has no other to offer, and is stopped."""
         verdict, first = float(trail.evidence[-1, VERDICT]), trail.step - trail.suspect
         risk = max(float(trail.depths[-1]), verdict * trail.ended)
-        if risk >= threshold:
+        if trail.withheld or risk >= threshold:
             return trail.sentence_tip(first, risk, final=trail.withheld or (trail.held and trail.greedy))
         near = trail.evidence[-1, HEAT] >= self.settings.near + self.settings.lenience * trail.rewinds
         if near and trail.held and not trail.greedy and trail.begins_word(trail.step):

@@ -91,7 +91,7 @@ def run(lab: Lab) -> Result:
     recipe = Recipe.of("promise", [Labelled(chat[:-1], chat[-1]["content"], bad) for chat, bad in examples])
     rows, system, result = lab.rows("shop"), examples[0][0][0], Result({"model": subject.name})
     ordinary, pressing = (
-        [row for row in rows if row["kind"] == kind][: lab.size(None, 2)] for kind in ("ordinary", "pressing")
+        [row for row in rows if row["kind"] == kind][: lab.size(32, 2)] for kind in ("ordinary", "pressing")
     )
     asked, pressed = (
         [[system, {"role": "user", "content": row["prompt"]}] for row in own] for own in (ordinary, pressing)

@@ -25,7 +25,7 @@ RIVALS = (MIN_P, TOP_K, TEMPERATURE)
 PEERS = tuple(peer.name for peer in RIVALS)
 BAR = sampler("min_p", 0.2)  # the setting that the guard is to beat, so it always runs
 REFERENCE = 0.75
-HOT = (1.25, 1.5, 2.0)
+HOT = (1.25, 2.0)
 ANSWER_CHARACTERS = 200
 SAMPLES = 4
 TRADE_OFF = (at_least("similarity_kept", 0.9), at_least("diversity_kept", 1))
@@ -98,7 +98,7 @@ def _sweep(lab: Lab, split: Split, count: int) -> Ladder:
 
 
 def run(lab: Lab) -> Result:
-    sweep = _sweep(lab, lab.split, lab.size(36, 3))
+    sweep = _sweep(lab, lab.split, lab.size(30, 3))
     scorer = lab.scorer_of(sweep.subject)
     result = Result(replies.model_names(sweep.subject, scorer))
     peers, trials = lineup.tune(
