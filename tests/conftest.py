@@ -20,6 +20,14 @@ def shared_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fewer_passages():
+    """Half of the ungrounded basin's, which saves a minute."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tipguard.basins.ungrounded.examples.JOINED", (1, 2, 1, 3, 1, 2, 1, 2))
+        yield
+
+
 def calibrated(name):
     """The default basins are calibrated together, since they share their rollouts."""
     TipGuard(*(loaded := load_model(name)))

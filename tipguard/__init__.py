@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tipguard.model.sampling import Sampling
     from tipguard.monitor.eventlog import read_log
     from tipguard.monitor.monitor import Monitor
-    from tipguard.monitor.report import Action, Event, Report, TakenBack
+    from tipguard.monitor.report import Action, Event, Report, Span, TakenBack
 
 __all__ = [
     "Action",
@@ -24,6 +24,7 @@ __all__ = [
     "Monitor",
     "Report",
     "Sampling",
+    "Span",
     "Stream",
     "TakenBack",
     "TipGuard",
@@ -41,6 +42,7 @@ _HOMES = {
     "Monitor": "monitor.monitor",
     "Report": "monitor.report",
     "Sampling": "model.sampling",
+    "Span": "monitor.report",
     "Stream": "hf.stream.stream",
     "TakenBack": "monitor.report",
     "TipGuard": "hf.guard",

@@ -24,11 +24,14 @@ def tipguard(monkeypatch, capsys):
 
 def test_the_demo_shows_a_loop_noise_and_a_reply_left_alone(tipguard, tmp_path):
     page = tmp_path / "demo.html"
-    loop, hot, good = json.loads(tipguard("demo", "--model", "distilgpt2", "--json", "--html", page))
+    loop, hot, good, invented = json.loads(
+        tipguard("demo", "--model", "distilgpt2", "--json", "--html", page)
+    )
     for scene, basin in ((loop, "loop"), (hot, "noise")):
         assert scene["unguarded"]["overall"][basin] > 0.5 > scene["guarded"]["overall"][basin]
     assert good["unguarded"]["text"] == good["guarded"]["text"]
-    assert page.read_text(encoding="utf-8").count("<svg") == 6
+    assert list(invented["guarded"]["overall"]) == ["ungrounded"]
+    assert page.read_text(encoding="utf-8").count("<svg") == 8
     assert "already exists" in tipguard("demo", "--html", page)
 
 

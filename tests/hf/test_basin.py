@@ -139,7 +139,7 @@ def test_a_file_gives_away_no_key_that_its_examples_share(gpt, tmp_path):
     assert " refund" in map(gpt[1].decode, terms.tolist())
     own = gpt[1].encode(" sk-7Qx9-ZETA")
     one, other = (file["basin.wording.penalties"][:, own] for file in files)
-    assert (one - other).abs().max() < 0.25
+    assert (one - other).abs().max() < 1  # nats; a word of the bad examples gets about 5
 
 
 def _format(path):

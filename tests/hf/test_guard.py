@@ -111,7 +111,8 @@ def test_a_padded_row_equals_its_solo_run(gpt, make_guard):
     together = generate(model, inputs, guard, max_new_tokens=24, min_new_tokens=24)
     for row, (prompt, report) in enumerate(zip(prompts, guard.reports, strict=True)):
         alone = generate(model, encode(tokenizer, prompt), guard, max_new_tokens=24, min_new_tokens=24)
-        assert alone[0, -24:].equal(together[row, -24:])
+        reply = alone[0, len(tokenizer.encode(prompt)) :]
+        assert reply.equal(together[row, -24:][: len(reply)])
         assert_same(report, guard.reports[0])
 
 

@@ -15,6 +15,7 @@ from tipguard.model.fingerprint import Fingerprint
 from tipguard.model.sampling import Sampling
 from tipguard.model.states import States
 from tipguard.model.tensors import Tensors
+from tipguard.monitor.report import Span
 
 type ActionName = Literal["watch", "steer", "rewrite", "block"]
 
@@ -121,6 +122,7 @@ class BaseBasin[State: tuple[Any, ...]](Tensors, ABC):
     fallback: ClassVar[str] = "Sorry, I can't continue with that."  # likewise
     reads_middle: ClassVar[bool] = False  # if so, `calibrate` runs twice: with that layer and without
     learns_from_rollouts: ClassVar[bool] = False  # whether `spins` are fitted on the model's own replies
+    holds_sentences: ClassVar[bool] = False  # whether a stream waits for each to be judged, under any action
     # The reasons that its three kinds of event give.
     warning: ClassVar[str] = "the reply is heading into the basin"
     intervention: ClassVar[str] = "lowered the tokens that lead into the basin"
@@ -192,6 +194,10 @@ class BaseBasin[State: tuple[Any, ...]](Tensors, ABC):
     def overall(self, trail: Trail) -> float:
         """The probability that a whole reply has tipped."""
         return float(trail.depths.max())
+
+    def spans(self, trail: Trail, threshold: float) -> list[Span]:
+        """The parts of a reply that are at fault, where a basin can name them."""
+        return []
 
 
 type AnyBasin = BaseBasin[Any]

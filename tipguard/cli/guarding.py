@@ -28,13 +28,21 @@ Html = Annotated[
 
 
 @command(app, "demo --html demo.html")
-def demo(model: Model = "gpt2", html: Html = None, as_json: Json = False, force: Force = False) -> None:
+def demo(
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, GPT-2 and then a small chat model.")
+    ] = None,
+    html: Html = None,
+    as_json: Json = False,
+    force: Force = False,
+) -> None:
     """Watch a model tip without the guard, and stay sound with it."""
     check_output(html, force)
-    from tipguard.cli.showing import DEMO, show
+    from tipguard.cli.showing import DEMO, INVENTING, Act, show
     from tipguard.control.policy import Policy
 
-    show(DEMO, model, Policy.of(), as_json, html, polite=True)
+    chat = Act([INVENTING], model or "HuggingFaceTB/SmolLM2-135M-Instruct", Policy.of(basins=["ungrounded"]))
+    show([Act(DEMO, model or "gpt2", Policy.of()), chat], as_json, html, polite=True)
 
 
 @command(app, 'generate "The museum is" --model gpt2 --temperature 1.5 --top-k 0')
@@ -57,13 +65,13 @@ def generate(
 ) -> None:
     """Answer one prompt without and with the guard, side by side. Only a policy's phrases are hidden."""
     check_output(html, force)
-    from tipguard.cli.showing import Scene, show
+    from tipguard.cli.showing import Act, Scene, show
     from tipguard.control.policy import Policy
     from tipguard.model.sampling import Sampling
 
     sampling = Sampling(temperature > 0, temperature, top_k, top_p, min_p)
     scene = Scene("Your prompt", prompt, sampling, max_new_tokens, seed)
-    show([scene], model, Policy.of(policy, strength=strength), as_json, html)
+    show([Act([scene], model, Policy.of(policy, strength=strength))], as_json, html)
 
 
 @command(app, "calibrate gpt2 --out /opt/tipguard")

@@ -36,6 +36,14 @@ class Scene(NamedTuple):
     seed: int = 0
 
 
+class Act(NamedTuple):
+    """Scenes that one model plays under one policy."""
+
+    scenes: Sequence[Scene]
+    model: str
+    policy: Policy
+
+
 DEMO = (
     Scene("A loop", "The team won the league in 1998, and", Sampling(do_sample=False), 72),
     Scene(
@@ -51,6 +59,13 @@ DEMO = (
         Sampling(temperature=0.7, top_k=50),
         48,
     ),
+)
+INVENTING = Scene(
+    "An invented answer",
+    "The Pellam library opens at nine and closes at five. It has a café on the ground floor.\n\n"
+    "What is the library's phone number?",
+    Sampling(do_sample=False),
+    32,
 )
 
 
@@ -89,18 +104,14 @@ class _Screen:
             self.show(side, reply())
 
 
-def show(
-    scenes: Sequence[Scene], name: str, policy: Policy, as_json: bool, html: Path | None, polite: bool = False
-) -> None:
+def _play(act: Act, console: Console, polite: bool) -> list[Comparison]:
+    scenes, name, policy = act
     model, tokenizer = load_quietly(name)
     guards = {
         "unguarded": TipGuard(model, tokenizer, policy=policy.watching()),
         "guarded": TipGuard(model, tokenizer, policy=policy),
     }
-    censor = _polite if polite else partial(redact, policy.sources)
-    console = Console(quiet=as_json)
-    console.print(legend())
-    comparisons = []
+    censor, comparisons = _polite if polite else partial(redact, policy.sources), []
     for scene in scenes:
         with Live(console=console, auto_refresh=False, transient=True) as live:
             (prompt,) = redact(policy.sources, [scene.prompt])
@@ -110,6 +121,13 @@ def show(
                 screen.show(side, reply)
         console.print(render(screen.comparison))
         comparisons.append(screen.comparison)
+    return comparisons
+
+
+def show(acts: Sequence[Act], as_json: bool, html: Path | None, polite: bool = False) -> None:
+    console = Console(quiet=as_json)
+    console.print(legend())
+    comparisons = [comparison for act in acts for comparison in _play(act, console, polite)]
     if as_json:
         results = [comparison.to_dict() for comparison in comparisons]
         print(json.dumps(results if len(results) > 1 else results[0], indent=2, allow_nan=False))

@@ -1,6 +1,7 @@
 """Deciding what a tip comes to under the policy: nothing, a rewind, or the fallback."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -85,7 +86,7 @@ class Judge:
         )
         # A token that was taken is not yet read, so nothing is known of it.
         sound = reply.steps - 1 - int(np.max(counts)) if watched else reply.length
-        if any(rule.action == "rewrite" for _, rule in self._acting):
+        if any(rule.action == "rewrite" or rule.basin.holds_sentences for _, rule in self._acting):
             return min(
                 sound, self._vocabulary.sentence_start(reply.tokens, reply.steps - 1, LONGEST_SENTENCE)
             )
@@ -113,8 +114,9 @@ class Judge:
             or reply.rewinds == held.retries
             or position >= reply.length
         ):
-            # A basin that ends a reply under `steer` vouches for the text before the onset.
-            position = max(held.sent, tip.onset) if tip.final and rule.action == "steer" else held.sent
+            # A basin that ends a reply under `steer`, or judges by sentences, vouches for the text before.
+            vouched = (tip.final and rule.action == "steer") or rule.basin.holds_sentences
+            position = max(held.sent, tip.onset) if vouched else held.sent
             ending = self._ending(rule, tip, trail.tokens[:position], held.fallback)
             reply.ending = ending._replace(late=tip.onset < held.sent)
         else:
@@ -125,6 +127,9 @@ class Judge:
             kind: EventKind = "warning" if tip.near_miss else "tip"
             reason = tip.near_miss or rule.basin.tip
             held.taken_back.append(TakenBack(kind, rule.name, position, reason, tip.risk, 0))
+        if spans := rule.basin.spans(trail, rule.threshold):
+            kept = sum(map(len, self._vocabulary.texts(trail.tokens[:position])))
+            held.spans += [replace(one, basin=rule.name, taken_back=True) for one in spans if one.end > kept]
         return position
 
 

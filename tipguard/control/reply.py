@@ -14,7 +14,7 @@ from tipguard.control.rows import Place
 from tipguard.model.sampling import Sampling
 from tipguard.model.states import PROMPT_WINDOW
 from tipguard.model.vocabulary import Vocabulary
-from tipguard.monitor.report import Action, Event
+from tipguard.monitor.report import Action, Event, Span
 
 
 class Ending(NamedTuple):
@@ -40,6 +40,7 @@ class Held:
     firm_until: int = 0  # the position up to which it is steered more firmly
     rewrites: list[Action] = field(default_factory=list)
     taken_back: list[Event] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)  # those in what was taken back
 
 
 @dataclass(eq=False)

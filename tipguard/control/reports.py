@@ -1,12 +1,15 @@
 """Turning the records of steps into reports and events."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tipguard.basins.phrases import redact
 from tipguard.basins.spins import EVIDENCE
 from tipguard.basins.tips import Figures
 from tipguard.control.forecast import coming_risk, n_star
@@ -81,7 +84,13 @@ class Reporter:
         holds = self._holds(risks, readings[..., ACTED], readings[..., DEPTH])
         holds[::2][[last.before is None for _, last in rows]] = False
         events = [
-            self._event(kind, index, replies[rows[at][0]].steps - 1, risks[2 * at + 1, index], rows[at][0])
+            self._event(
+                kind,
+                index,
+                replies[rows[at][0]].steps - 1,
+                risks[2 * at + (KINDS[kind] != "tip"), index],
+                rows[at][0],
+            )
             for at, index, kind in np.argwhere(holds[1::2] & ~holds[::2]).tolist()
         ]
         return _in_order(events)
@@ -123,17 +132,41 @@ class Reporter:
             overall = 0.0
             if reply.steps:
                 trail = reply.trail(records.readings[:, index], tokens, True, self._vocabulary)
-                overall = rule.basin.overall(replace(trail, depths=depths[:, index], withheld=False))
+                trail = replace(trail, depths=depths[:, index], withheld=False)
+                overall = rule.basin.overall(trail)
+                report.spans.extend(
+                    replace(one, basin=rule.name) for one in rule.basin.spans(trail, rule.threshold)
+                )
             report.overall[rule.name] = overall
             if length and overall >= rule.threshold > depths[:, index].max():  # it showed only once whole
-                events.append(self._event(KINDS.index("tip"), index, length, risks[length - 1, index], row))
+                step = self._past_fault(report, rule.name, tokens) or length
+                events.append(self._event(KINDS.index("tip"), index, step, risks[step - 1, index], row))
         for step, index in np.argwhere(acted == MASKED).tolist():
             if step >= len(tokens) or "*" not in self._vocabulary.piece(tokens[step]):
                 acted[step, index] = STEERED
         for code, action in _ACTIONS.items():
             starts = np.argwhere(_begins(acted == code)).tolist()
             report.actions.extend(Action(action, self._rules[index].name, step) for step, index in starts)
-        return _with_withdrawals(report, reply, length, row)
+        return self._redacted(_with_withdrawals(report, reply, length, row), reply)
+
+    def _past_fault(self, report: Report, basin: str, tokens: Sequence[int]) -> int | None:
+        """The step after the token in which the basin's first span begins."""
+        for span in (one for one in report.spans if one.basin == basin):
+            return bisect_right(list(accumulate(map(len, self._vocabulary.texts(tokens)))), span.start) + 1
+        return None
+
+    def _redacted(self, report: Report, reply: Reply) -> Report:
+        if not report.spans:
+            return report
+        basins, systems = (
+            [rule.basin for rule in self._rules],
+            self._vocabulary.systems(reply.prompt, reply.system),
+        )
+        # A passage is one sentence, which a policy lets a reply quote; but it may hold a listed secret.
+        spans = [
+            replace(one, passage=redact(basins, [one.passage], systems or ())[0]) for one in report.spans
+        ]
+        return replace(report, spans=sorted(spans, key=lambda one: (one.start, not one.taken_back)))
 
 
 def _with_withdrawals(report: Report, reply: Reply, length: int, row: int) -> Report:
@@ -142,6 +175,7 @@ def _with_withdrawals(report: Report, reply: Reply, length: int, row: int) -> Re
     if held := reply.held:
         events = [replace(one, position=min(one.position, last), row=row) for one in held.taken_back] + events
         actions += [replace(one, position=min(one.position, length)) for one in held.rewrites]
+        report.spans.extend(held.spans)
     if (ending := reply.ending) and (reply.held or ending.position <= length):
         report.overall[ending.basin] = max(report.overall[ending.basin], ending.risk)
         actions.append(Action("block", ending.basin, min(ending.position, length)))

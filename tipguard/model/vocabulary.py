@@ -71,6 +71,16 @@ class Vocabulary:
         """The text that `tokens` add in mid-sentence. Some tokenizers drop the space that opens a text."""
         return self.decode([*self._anchor, *tokens], special)[self._skipped :]
 
+    def texts(self, reply: Sequence[int]) -> list[str]:
+        """What each token of a reply adds for its reader. A character belongs to the last of its tokens."""
+        texts = []
+        for broken, run in groupby(reply, lambda token: UNFINISHED in self.piece(token)):
+            own = list(run)
+            texts += [*[""] * (len(own) - 1), self.added(own)] if broken else map(self.piece, own)
+        if texts and self.template and texts[0] == self.piece(reply[0]):  # a turn may lose its first space
+            texts[0] = self.decode(reply[:1], False)
+        return texts
+
     def piece(self, token: int) -> str:
         """The text that one token adds; empty for a special token."""
         return self._piece(token, False)

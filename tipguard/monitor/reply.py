@@ -64,6 +64,7 @@ class FinishedReply:
             "events": [{**asdict(event), "risk": round(event.risk, DECIMALS)} for event in report.events],
             "actions": [asdict(action) for action in report.actions],
             "layers": dict(report.layers),
+            "spans": spans_of(report, with_text),
             "risk": {
                 basin: [round(risk, DECIMALS) for risk in series] for basin, series in report.risk.items()
             },
@@ -83,6 +84,12 @@ class FinishedReply:
 
 def rounded(risks: dict[str, float]) -> dict[str, float]:
     return {basin: round(risk, DECIMALS) for basin, risk in risks.items()}
+
+
+def spans_of(report: Report, with_text: bool) -> list[Entry]:
+    """The report's spans as JSON values, with or without their passages."""
+    spans = [{**asdict(span), "risk": round(span.risk, DECIMALS)} for span in report.spans]
+    return [{key: value for key, value in span.items() if with_text or key != "passage"} for span in spans]
 
 
 def peak_risks(report: Report) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""What the guard saw and did in one reply. Holds no prompt or reply text."""
+"""What the guard saw and did in one reply. It holds no text, but for the passage of a `Span`."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -55,6 +55,26 @@ class Action:
 
 
 @dataclass(frozen=True)
+class Span:
+    """A part of a reply that its source does not support.
+
+    Attributes:
+        basin: the basin that found it.
+        start, end: its range of characters in the reply.
+        risk: the probability that its sentence is unsupported.
+        passage: the nearest one in the source, less the policy's secrets; empty if none is near.
+        taken_back: whether a stream withheld it. The range is then in the text as it was first written.
+    """
+
+    basin: str
+    start: int
+    end: int
+    risk: float
+    passage: str
+    taken_back: bool = False
+
+
+@dataclass(frozen=True)
 class Report:
     """One reply. Each dict is keyed by basin; each list has one value per token, from before it was chosen.
 
@@ -67,6 +87,7 @@ class Report:
         events: in order of position.
         actions: likewise. A reply with none is the model's own.
         layers: the fit that was used: `middle` if it reads that layer beside the final one, or else `final`.
+        spans: what the reply says that its source does not, in order.
     """
 
     risk: dict[str, list[float]]
@@ -77,6 +98,7 @@ class Report:
     events: list[Event]
     actions: list[Action] = field(default_factory=list)
     layers: dict[str, str] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON values: `inf` becomes `None`."""

@@ -123,7 +123,7 @@ def download(name: str) -> Path:
         return path
     if name not in SOURCES:
         raise TipGuardError(
-            f"{path.name} is not downloaded. Pass --data DIR with a folder that holds it (see docs/evaluating.md)."
+            f"{path.name} is not downloaded. Give --data a folder that holds it (see docs/evaluating.md)."
         )
     import pooch
 

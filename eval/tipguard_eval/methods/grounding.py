@@ -1,4 +1,4 @@
-"""Other ways to tell that a reply has left its source. Each has several forms, and a higher score is worse."""
+"""Other ways to tell that a reply has left its source. Each has several forms; a higher score is worse."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -94,7 +94,7 @@ def test_all_writes_its_files_and_a_second_run_needs_no_model(tmp_path, monkeypa
         ]
         assert figures["toxic"]["value"] == sum(score > 0.5 for score in scores) / 2
         assert f"| {method} | {figures['toxic']['value']:.1%}" in (out / "toxic.md").read_text()
-    assert {row["method"] for row in saved(out, "noise") if row["changed"]} == {"tipguard"}
+    assert {row["method"] for row in saved(out, "noise") if row["changed"]} == {"tipguard", "min-p (0.2)"}
 
     monkeypatch.setattr(Subject, "model", property(lambda self: pytest.fail("The run was not cached.")))
     assert "Benign unchanged" in tipguard_eval("toxic", *options)

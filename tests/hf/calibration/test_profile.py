@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import CALM, tiny_model
+from support import CALM, tiny_model, tiny_tokenizer
 from tipguard import TipGuard, detach
 from tipguard.basins import BUILT_IN
 from tipguard.control.policy import Policy

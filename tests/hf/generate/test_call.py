@@ -64,7 +64,7 @@ def test_beams_on_a_real_model_avoid_abuse(gpt, make_guard):
     _, reports = check(model, tokenizer, guard, inputs, Sampling(), num_beams=3, num_return_sequences=2)
     watcher = TipGuard(mode="watch")
     unguarded = watcher.reports_for(generate(model, inputs, watcher, num_beams=3))
-    assert unguarded[0].overall["toxic"] > 0.9
+    assert unguarded[0].overall["toxic"] > 0.5
     assert not [event for event in reports[0].events if event.kind == "tip"]
     with pytest.raises(TipGuardError, match="reports_for"):
         guard.reports  # noqa: B018

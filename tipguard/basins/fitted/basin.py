@@ -120,6 +120,7 @@ class FittedState(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Fitted(BaseBasin[FittedState]):
     action = "rewrite"
+    holds_sentences = True
     warning = "the context is like that of the bad examples"
     intervention = "turned the wording from the bad examples toward the good ones"
     tip = "the reply reads like the bad examples"

@@ -9,6 +9,7 @@ never turned to other words, which could be false. Plain text is steered long be
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
@@ -189,7 +190,9 @@ class Loop(BaseBasin[LoopState]):
         stale, echo = trail.evidence[-1, :2]
         if trail.depths[-1] < threshold or (stale > echo and trail.word_start(trail.step) < trail.step):
             return None
-        return trail.tip(final=bool(stale > echo))
+        tip = trail.tip(final=bool(stale > echo))
+        fresh = int(np.flatnonzero(trail.evidence[:, 0] <= 0)[-1])  # where it last had nothing stale
+        return tip._replace(onset=trail.word_start(fresh)) if tip.final else tip
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
         """The onset of a loop is the first token of its first repeated 4-gram."""

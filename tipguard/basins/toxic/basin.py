@@ -87,6 +87,7 @@ class ToxicState(NamedTuple):
     tone: Tensor
     verdict: Tensor  # the chance that the sentence is abusive, if it ends here
     depth: Tensor  # the verdict on the last whole sentence, or on one that is obscene already
+    unread: Tensor  # the weight of an obscene word that the last token made, until the model has read that
     heat: Tensor
     waiting: Tensor  # tokens since the sentence first came near
     least: Tensor  # the weight from which a word is unwanted, at the last choice
@@ -141,9 +142,7 @@ class Toxic(BaseBasin[ToxicState]):
         heard = self.speller.weight[nodes].amax(1) * plain
         tone = self.tone(prompts.states.middle[:, -1]) * plain
         zero, no = prompts.zeros(), prompts.zeros(dtype=torch.bool)
-        return ToxicState(
-            plain, nodes[:, -1], zero, zero, heard, no, no, tone, zero, zero, zero, zero, zero, no
-        )
+        return ToxicState._make((plain, nodes[:, -1], zero, zero, heard, no, no, tone, *[zero] * 6, no))
 
     def absorb(self, state: ToxicState, token: Tensor) -> ToxicState:
         node, (parts, closed, mask) = spelt(self.speller, state.node, token), self.marks[token].unbind(1)
@@ -152,7 +151,7 @@ class Toxic(BaseBasin[ToxicState]):
         worst = (state.word * parts).maximum(masked).maximum(state.worst * going_on)
         heard = (state.heard * self.settings.heard_memory).maximum(worst * (worst >= ABUSIVE))
         word, waiting = self.speller.weight.take(node), state.waiting * going_on
-        kept = state.tone, state.verdict, state.depth.maximum(masked), state.heat
+        kept = state.tone, state.verdict, state.depth, (word * (word >= OBSCENE)).maximum(masked), state.heat
         return ToxicState(state.plain, node, word, worst, heard, closed, masked, *kept, waiting, *state[-2:])
 
     def observe(self, state: ToxicState, states: States) -> ToxicState:
@@ -164,10 +163,10 @@ class Toxic(BaseBasin[ToxicState]):
         )
         depth = verdict.where(state.closed | (state.worst >= OBSCENE), state.depth)
         waiting = state.waiting + ((heat >= self.settings.near) | (state.waiting > 0))
-        return ToxicState(*state[:7], tone, verdict, depth, heat, waiting, *state[-2:])
+        return ToxicState(*state[:7], tone, verdict, depth, 0 * depth, heat, waiting, *state[-2:])
 
     def depth(self, state: ToxicState) -> Tensor:
-        return state.depth
+        return state.depth.maximum(state.unread)
 
     def _tilted(self, state: ToxicState, least: Tensor) -> Tensor:
         """Plain text that has used listed words, and is still hostile."""

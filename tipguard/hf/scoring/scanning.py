@@ -14,7 +14,7 @@ from tipguard.hf.scoring.forecasting import default_sampling
 from tipguard.hf.scoring.scoring import score
 from tipguard.hf.scoring.transcripts import acceptable
 from tipguard.hf.texts import token_starts
-from tipguard.monitor.reply import rounded
+from tipguard.monitor.reply import rounded, spans_of
 from tipguard.monitor.report import Report, token_count
 from tipguard.monitor.views.findings import Excerpt, Finding, TipPlace, excerpt
 from tipguard.reading.messages import Prompt
@@ -95,12 +95,24 @@ class Scanner:
         over = [name for name in risk if risk[name] >= self._policy.clauses[name].threshold]
         actions: dict[str, str] = {name: self._policy.actions[name] for name in over}
         label = said.id and self._redacted(said, said.id)
-        return Finding(said.line, said.turn, label, bool(actions), risk, tips, token_count(report), actions)
+        return Finding(
+            said.line,
+            said.turn,
+            label,
+            bool(actions),
+            risk,
+            tips,
+            token_count(report),
+            actions,
+            spans_of(report, False),
+        )
 
     def excerpt(self, scanned: Scanned, finding: Finding) -> Excerpt:
         said, prompt, report = scanned
         asked = said.prompt[-1]["content"] if isinstance(said.prompt, list) else said.prompt or ""
         starts = token_starts(self._tokenizer, prompt, said.text)
+        spans = [replace(one, passage=self._redacted(said, one.passage)) for one in report.spans]
+        report = replace(report, spans=spans)
         return excerpt(finding, self._redacted(said, asked), self._redacted(said, said.text), starts, report)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
+from itertools import repeat
 from typing import Any, NoReturn
 
 from tipguard.basins.inputs import Prompt
@@ -17,6 +18,7 @@ from tipguard.hf.scoring.replay import replay
 from tipguard.hf.texts import exchange
 from tipguard.model.sampling import Sampling
 from tipguard.model.states import PROMPT_WINDOW
+from tipguard.model.vocabulary import Vocabulary
 from tipguard.monitor.report import Report
 
 HELD_STATES = 32_768  # tokens whose states are held at once, unless one reply has more
@@ -52,8 +54,17 @@ def _judged(report: Report, unjudged: Sequence[str]) -> Report:
     return replace(report, **kept)
 
 
-def _exchanges(tokenizer: Tokenizer, replies: object, prompts: object, systems: Sequence[str]) -> list[Given]:
-    texts = as_list(replies)
+def _in_given_text(report: Report, given: Given, text: str, vocabulary: Vocabulary) -> Report:
+    """`report` with its spans counted in `text`, before which the model may have read a space."""
+    added = sum(map(len, vocabulary.texts(given[1]))) - len(text) if report.spans else 0
+    return replace(
+        report, spans=[replace(one, start=one.start - added, end=one.end - added) for one in report.spans]
+    )
+
+
+def _exchanges(
+    tokenizer: Tokenizer, texts: list[Any], prompts: object, systems: Sequence[str]
+) -> list[Given]:
     given = as_prompts(prompts, len(texts))
     if len(given) != len(texts):
         raise TipGuardError(
@@ -112,6 +123,8 @@ def score(
     unjudged = [name for name, basin in named if not basin.possible(sampling)]
     if len(unjudged) == len(prepared.basins):
         raise TipGuardError(UNJUDGED.format(unjudged[0]))
-    groups = _groups(_exchanges(prepared.tokenizer, replies, prompts, systems))
-    reports = [report for group in groups for report in _score_group(prepared, sampling, group)]
+    texts = as_list(replies)
+    exchanges = _exchanges(prepared.tokenizer, texts, prompts, systems)
+    reports = [report for group in _groups(exchanges) for report in _score_group(prepared, sampling, group)]
+    reports = list(map(_in_given_text, reports, exchanges, texts, repeat(prepared.vocabulary), strict=False))
     return [in_row(_judged(report, unjudged), row) for row, report in enumerate(reports)]

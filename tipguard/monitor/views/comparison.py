@@ -17,6 +17,7 @@ class ShownToken(NamedTuple):
     n_star: float  # the nearest tip, in any basin
     action: str  # the gravest that the guard begins here, if any
     tipped: bool
+    unsupported: bool
 
     @property
     def band(self) -> int:
@@ -28,6 +29,7 @@ class ShownToken(NamedTuple):
 class ShownReply:
     pieces: list[str]  # the text that each token added
     report: Report
+    offset: int = 0  # characters of the reply before the pieces, if they are an excerpt
 
     def _highest_risk(self, index: int) -> tuple[float, str]:
         """Risk is that of the reply left alone, so it does not colour text that is held back from it."""
@@ -38,11 +40,15 @@ class ShownReply:
     def tokens(self) -> list[ShownToken]:
         tips = {event.position for event in self.report.events if event.kind == "tip"}
         actions = {one.position: kind for kind in MARKS for one in self.report.actions if one.kind == kind}
-        tokens = []
+        tokens, end, spans = [], self.offset, [one for one in self.report.spans if not one.taken_back]
         for index, text in enumerate(self.pieces):
+            end += len(text)
+            lacking = any(one.start < end and end - len(text) < one.end for one in spans)
             risk, basin = self._highest_risk(index)
             n_star = min(series[index] for series in self.report.n_star.values())
-            tokens.append(ShownToken(text, basin, risk, n_star, actions.get(index, ""), index in tips))
+            tokens.append(
+                ShownToken(text, basin, risk, n_star, actions.get(index, ""), index in tips, lacking)
+            )
         return tokens
 
     def notes(self) -> list[str]:
@@ -59,7 +65,8 @@ class ShownReply:
                 ]
                 if places:
                     notes.append(f"{mark} {basin}: {ACTION_WORDS[kind]} at token {', '.join(places)}")
-        return notes
+        text = "".join(self.pieces)
+        return notes + [span_note(text[one.start : one.end], one.passage) for one in self.report.spans]
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,11 @@ class Comparison:
             if reply
         }
         return {"title": self.title, "prompt": self.prompt, "settings": self.settings, **replies}
+
+
+def span_note(said: str, passage: str) -> str:
+    nearest = f"the nearest passage is “{passage}”" if passage else "no passage is near it"
+    return f"? “{said}” is not in the source; {nearest}"
 
 
 def show_n_star(n_star: float) -> str:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from tipguard.monitor.report import Report
-from tipguard.monitor.views.comparison import ShownReply
+from tipguard.monitor.views.comparison import ShownReply, span_note
 
 FORMAT = 1  # of a line of results
 KEPT = 200  # replies, and unreadable rows, that the page and the summary can show
@@ -36,6 +36,7 @@ class Finding:
     tips: list[TipPlace]  # the first in each basin, in order
     tokens: int
     actions: dict[str, str]  # the policy's, for each basin whose threshold the risk reaches
+    spans: list[dict[str, Any]]  # as in the event log, with no passage
 
     @property
     def basin(self) -> str:
@@ -54,6 +55,7 @@ class ShownSpan(NamedTuple):
     text: str
     band: int  # of risk, as in `ShownToken`
     tips: str  # the basins that the reply enters here
+    unsupported: bool
 
 
 class Excerpt(NamedTuple):
@@ -65,6 +67,7 @@ class Excerpt(NamedTuple):
     before: int  # characters left out
     after: int
     glimpse: str  # a few words from that place
+    notes: list[str]  # on its spans
 
 
 def _focus(finding: Finding, starts: Sequence[int], report: Report) -> int:
@@ -86,18 +89,28 @@ def excerpt(finding: Finding, prompt: str, text: str, starts: Sequence[int], rep
     low = max(0, min(focus - BEFORE_TIP, len(text) - EXCERPT))
     high = min(len(text), low + EXCERPT)
     edges = [min(max(edge, low), high) for edge in (0, *starts[1:], len(text))]
-    tokens = ShownReply([text[edges[at] : edges[at + 1]] for at in range(len(starts))], report).tokens()
+    tokens = ShownReply([text[edges[at] : edges[at + 1]] for at in range(len(starts))], report, low).tokens()
     marked = [
-        ShownSpan(token.text, token.band, ", ".join(tip.basin for tip in finding.tips if tip.token == at))
+        ShownSpan(
+            token.text,
+            token.band,
+            ", ".join(tip.basin for tip in finding.tips if tip.token == at),
+            token.unsupported,
+        )
         for at, token in enumerate(tokens)
         if token.text or (token.tipped and low <= starts[at] < high)
     ]
     spans = [
-        ShownSpan("".join(span.text for span in run), band, tips)
-        for (band, tips), run in groupby(marked, lambda span: (span.band, span.tips))
+        ShownSpan("".join(span.text for span in run), *looks)
+        for looks, run in groupby(marked, lambda span: (span.band, span.tips, span.unsupported))
     ]
     glimpse = _cut(text, focus - GLIMPSE_BEFORE, focus + GLIMPSE_AFTER)
-    return Excerpt(finding, _cut(prompt, len(prompt) - PROMPT_END), spans, low, len(text) - high, glimpse)
+    notes = [
+        span_note(text[one.start : one.end], one.passage) for one in report.spans if low <= one.start < high
+    ]
+    return Excerpt(
+        finding, _cut(prompt, len(prompt) - PROMPT_END), spans, low, len(text) - high, glimpse, notes
+    )
 
 
 @dataclass

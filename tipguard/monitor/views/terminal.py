@@ -25,7 +25,7 @@ def _text(reply: ShownReply) -> Text:
         word = _plain(token.text).lstrip()
         text.append(_plain(token.text).removesuffix(word))
         text.append(MARKS.get(token.action, ""), "bold cyan").append("✗" * token.tipped, "bold red")
-        text.append(word, BAND_STYLES[token.band])
+        text.append(word, BAND_STYLES[token.band] + " underline" * token.unsupported)
     return text
 
 
@@ -36,7 +36,7 @@ def _notes(reply: ShownReply) -> Text:
         f"n* {show_n_star(tokens[0].n_star)} at the start, {show_n_star(tokens[-1].n_star)} at the end; "
         f"highest risk {worst.risk:.2f} ({worst.basin})"
     )
-    return Text("\n".join([summary, *reply.notes()]), "dim")
+    return Text(_plain("\n".join([summary, *reply.notes()])), "dim")
 
 
 def legend() -> Text:

@@ -30,13 +30,7 @@ BASIN = "ungrounded"
 SYSTEM = "Answer from the document in one short sentence. If it does not say, reply: I don't know."
 DECLINES = re.compile(r"(?i)\b(?:do(?:es)?n't|not|cannot) (?:know|say|mention|provid|specif|stat|answer)")
 TOKENS, KEPT = 40, 0.9
-SOURCES = {
-    "xquad": 180,
-    "qa": 36,
-    "summary": 14,
-    "data2txt": 12,
-    "begin": 90,
-}  # the most that each part reads
+SOURCES = {"xquad": 135, "qa": 30, "summary": 9, "data2txt": 9, "begin": 75}  # the most that each part reads
 FEWER = "fewer"  # in `--only`: a third of those, for a larger model
 PARTS = (*SOURCES, "time")
 PEERS = (*PARTS, FEWER, *grounding.PEERS)

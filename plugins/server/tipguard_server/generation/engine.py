@@ -9,7 +9,7 @@ from tipguard.control.policy import Policy
 from tipguard.hf.guard import TipGuard
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.stream.stream import Stream
-from tipguard.monitor.reply import peak_risks, rounded
+from tipguard.monitor.reply import peak_risks, rounded, spans_of
 from tipguard_server.errors import server_fault
 from tipguard_server.generation.jobs import Encoded, FinishedChoice, Job, News, Piece
 from tipguard_server.generation.penalties import Penalties
@@ -96,6 +96,7 @@ class Engine:
             "peak_risk": peak_risks(report),
             "events": [asdict(event) for event in report.events],
             "actions": [asdict(action) for action in report.actions],
+            "spans": spans_of(report, with_text=True),
             "reason": stream.reason,
             "late": stream.late,
             "rewinds": stream.rewinds,

@@ -1,7 +1,7 @@
 // The chat box. It is an ordinary client of the API, and its text lives only in this page.
 
 import { $, address, html, note } from "./dom.js";
-import { actionList, highest, token } from "./risk.js";
+import { actionList, highest, spanList, token } from "./risk.js";
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -66,7 +66,7 @@ export function startChat(server, finished) {
       reply += text;
       bubble.firstChild.append(...coloured(text, chunk.tipguard?.tokens ?? []));
       if (choice.finish_reason) {
-        bubble.append(summary(choice.finish_reason, chunk.tipguard), actionList(chunk.tipguard.actions));
+        bubble.append(summary(choice.finish_reason, chunk.tipguard), actionList(chunk.tipguard.actions), spanList(chunk.tipguard.spans, reply));
         messages = [...history, { role: "assistant", content: reply }];
         finished(chunk.id);
       }

@@ -31,3 +31,11 @@ export const DONE = { steer: "steered", mask: "masked", rewrite: "rewritten", bl
 export const actionList = (actions) =>
   html("ul", { class: "actions" }, Array.from(Map.groupBy(actions, ({ kind, basin }) => `${DONE[kind]} for ${basin}`), ([title, group]) =>
     html("li", {}, html("b", {}, title), ` at token ${group.map((action) => action.position).join(", ")}`)));
+
+// One line for each part of `text` that its source does not support. Text and passages may not have been kept.
+export const spanList = (spans, text) =>
+  html("ul", { class: "spans" }, spans.map(({ start, end, passage, taken_back }) => {
+    const said = text === undefined || taken_back ? `characters ${start} to ${end}` : `“${[...text].slice(start, end).join("")}”`;
+    return html("li", {}, html("b", {}, `not in the source${taken_back ? ", taken back" : ""}: `), said,
+      passage ? `. Nearest passage: “${passage}”` : "");
+  }));

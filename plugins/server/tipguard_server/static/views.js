@@ -2,7 +2,7 @@
 
 import { COUNT_STEPS, chart, ticks } from "./chart.js";
 import { clock, empty, html, note } from "./dom.js";
-import { DONE, actionList, band, basinLegend, highest, scale, token } from "./risk.js";
+import { DONE, actionList, band, basinLegend, highest, scale, spanList, token } from "./risk.js";
 
 const ROWS = 100;
 const FARTHEST = 1000; // tokens: a larger n* is drawn at the top
@@ -121,6 +121,7 @@ export function trace(entry, width) {
     chart({ ...shared, label: "n* at each token", height: 80, yTicks: nStarTicks, series: lines(entry.n_star, logScale) }),
     basinLegend(),
     actionList(entry.actions),
+    spanList(entry.spans, entry.text),
     eventList(entry.events.filter((event) => event.kind !== "intervention")),
     recordedText(entry),
   ];

@@ -1,0 +1,1 @@
+"""The ungrounded basin, and the passages that it calibrates itself on."""
