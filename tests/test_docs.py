@@ -46,6 +46,11 @@ def test_the_policy_pages_snippets_run(tmp_path, monkeypatch):
     assert stream.text.endswith("I can't share that.") and "PL" not in stream.text
 
 
+def test_the_grounding_pages_snippet_runs(capsys):
+    run_snippets("docs/grounding.md")
+    assert "250 | nearest: A swim costs $4." in capsys.readouterr().out
+
+
 def test_the_papers_pages_snippet_runs(capsys):
     assert len(run_snippets("docs/papers.md")["overlaps"]) == 100
     assert capsys.readouterr().out == f"{[(1, 3), (2, inf)]}\n"
