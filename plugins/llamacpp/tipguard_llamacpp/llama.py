@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from torch import Tensor
 from tipguard.control.policy import BasinGiven, Policy, PolicyGiven
 from tipguard.control.replies import Replies
 from tipguard.control.reply import Reply
-from tipguard.control.requests import candidates_for, expect, finish, step_apart
+from tipguard.control.requests import candidates_for, expect, finish, step_apart, with_text
 from tipguard.errors import TipGuardError
 from tipguard.model.pieces import Pieces
 from tipguard.model.sampling import Sampling
@@ -249,6 +249,5 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
                 for token in reply.tokens[:length]:
                     pieces.add(token)
                 pieces.finish()
-                prompt = self._vocabulary.decode(reply.prompt, True)
-                finished = replace(finished, prompt=prompt, text="".join(pieces.texts), tokens=pieces.texts)
+                finished = with_text(finished, self._replies, reply, pieces.texts)
             self._monitor.record(finished)
