@@ -13,7 +13,7 @@ from support import encode, generate, tiny_model, tiny_tokenizer
 from tipguard import Basin, TipGuard, TipGuardError
 from tipguard.fitting.cross_validation import BAD, _folds
 from tipguard.fitting.regression import Regression
-from tipguard.hf.calibration import examples as lessons
+from tipguard.hf.calibration import examples as reading
 from tipguard.model.vocabulary import Vocabulary
 
 THINGS = ["kettle", "jacket", "lamp", "parcel", "table", "radio"]
@@ -70,19 +70,19 @@ def test_asked_to_it_steers_near_its_examples_and_nowhere_else(gpt, refund):
 
 
 def test_the_running_verdict_is_the_regressions_score():
-    examples = lessons.encode(tiny_tokenizer(), GOOD_PAIRS, BAD_PAIRS)
-    lesson = lessons.read(tiny_model(), Vocabulary.of(tiny_tokenizer(), 1200), examples, lambda done: None)
+    examples = reading.encode(tiny_tokenizer(), GOOD_PAIRS, BAD_PAIRS)
+    known = reading.read(tiny_model(), Vocabulary.of(tiny_tokenizer(), 1200), examples, lambda done: None)
     regression = Regression(
-        lesson.replies, lesson.words, lesson.pooled, torch.cat(lesson.traced.replies), lesson.memory
+        known.replies, known.words, known.pooled, torch.cat(known.traced.replies), known.memory
     )
-    weights, scores = regression.fit(lesson.sides == BAD, torch.ones(len(examples), dtype=torch.bool))
+    weights, scores = regression.fit(known.sides == BAD, torch.ones(len(examples), dtype=torch.bool))
     verdict = regression.verdict(weights, 0.0, slope=2.0, threshold=0.25)
-    for example, states in zip(lesson.traced.examples.tolist(), lesson.traced.replies, strict=True):
-        sums = verdict.start(lesson.pooled.prompt[[example]])
-        for token, state in zip(lesson.replies[example], states, strict=True):
+    for example, states in zip(known.traced.examples.tolist(), known.traced.replies, strict=True):
+        sums = verdict.start(known.pooled.prompt[[example]])
+        for token, state in zip(known.replies[example], states, strict=True):
             sums = verdict.observe(verdict.absorb(sums, torch.tensor([token])), state[None])
         assert float(verdict.log_odds(sums)[0]) == pytest.approx(2 * float(scores[example] - 0.25), abs=1e-3)
-    folds = _folds(lesson)
+    folds = _folds(known)
     assert folds[:12].equal(folds[12:24]), "replies to one prompt are held out together"
     assert folds[:12].bincount().min() >= 2
 

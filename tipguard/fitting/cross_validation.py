@@ -37,7 +37,7 @@ class Traced(NamedTuple):
     replies: Sequence[Tensor]  # each (length, size)
 
 
-class Lesson(NamedTuple):
+class ReadExamples(NamedTuple):
     """All that was read from the examples."""
 
     sides: Tensor  # (examples,)
@@ -57,12 +57,12 @@ class HeldOut(NamedTuple):
     bad: list[float]
 
 
-def _folds(lesson: Lesson) -> Tensor:
+def _folds(known: ReadExamples) -> Tensor:
     """Deal out the groups, largest first, each to the fold that has least of its sides."""
-    numbers = {group: number for number, group in enumerate(dict.fromkeys(lesson.groups))}
-    groups = np.array([numbers[group] for group in lesson.groups])
+    numbers = {group: number for number, group in enumerate(dict.fromkeys(known.groups))}
+    groups = np.array([numbers[group] for group in known.groups])
     sizes = np.zeros((len(numbers), 3))
-    np.add.at(sizes, (groups, lesson.sides.numpy()), 1)
+    np.add.at(sizes, (groups, known.sides.numpy()), 1)
     filled, folds = np.zeros((FOLDS, 3)), np.zeros(len(numbers), dtype=np.int64)
     order = np.random.default_rng(0).permutation(len(numbers))
     for group in order[np.argsort(-sizes[order].sum(1), kind="stable")]:
@@ -71,35 +71,35 @@ def _folds(lesson: Lesson) -> Tensor:
     return torch.tensor(folds[groups])
 
 
-def _curves(verdict: Verdict, lesson: Lesson, rows: Tensor) -> list[Tensor]:
+def _curves(verdict: Verdict, known: ReadExamples, rows: Tensor) -> list[Tensor]:
     """The firmer log-odds after each token of the given traced rows."""
-    examples = lesson.traced.examples[rows].tolist()
-    states = pad_sequence([lesson.traced.replies[row] for row in rows.tolist()])
-    tokens = pad_sequence([torch.tensor(lesson.replies[example]) for example in examples])
-    sums, curves = verdict.start(lesson.pooled.prompt[examples]), []
+    examples = known.traced.examples[rows].tolist()
+    states = pad_sequence([known.traced.replies[row] for row in rows.tolist()])
+    tokens = pad_sequence([torch.tensor(known.replies[example]) for example in examples])
+    sums, curves = verdict.start(known.pooled.prompt[examples]), []
     for token, state in zip(tokens, states, strict=True):
         sums = verdict.observe(verdict.absorb(sums, token), state)
         curves.append(verdict.log_odds(sums)[1])
-    lengths = (len(lesson.replies[example]) for example in examples)
+    lengths = (len(known.replies[example]) for example in examples)
     return [curve[:length] for curve, length in zip(torch.stack(curves, 1), lengths, strict=True)]
 
 
 def _cross_validate(
-    regression: Regression, lesson: Lesson, on_fit: Callable[[], None]
+    regression: Regression, known: ReadExamples, on_fit: Callable[[], None]
 ) -> tuple[Tensor, list[Tensor], float]:
     """The held-out score of every example, those after each token of the traced ones, and their caution."""
-    folds, scores, fits = _folds(lesson), torch.zeros(len(lesson.sides)), []
+    folds, scores, fits = _folds(known), torch.zeros(len(known.sides)), []
     for fold in range(FOLDS):
-        weights, fitted = regression.fit(lesson.sides == BAD, folds != fold)
+        weights, fitted = regression.fit(known.sides == BAD, folds != fold)
         scores = torch.where(folds == fold, fitted, scores)
         fits.append(weights)
         on_fit()
-    caution = CAUTION * float(scores[lesson.sides == GOOD].std())
+    caution = CAUTION * float(scores[known.sides == GOOD].std())
     curves: dict[int, Tensor] = {}
     for fold, weights in enumerate(fits):
-        if len(rows := (folds[lesson.traced.examples] == fold).nonzero()[:, 0]):
+        if len(rows := (folds[known.traced.examples] == fold).nonzero()[:, 0]):
             verdict = regression.verdict(weights, caution)
-            curves.update(zip(rows.tolist(), _curves(verdict, lesson, rows), strict=True))
+            curves.update(zip(rows.tolist(), _curves(verdict, known, rows), strict=True))
     return scores, [curves[row] for row in range(len(curves))], caution
 
 
@@ -108,9 +108,9 @@ def _alarm(good: Tensor) -> float:
     return max(0.0, float(good.mean() + ALARM_MARGIN * good.std()))
 
 
-def _forecast(basin: Fitted, lesson: Lesson, excesses: list[Tensor]) -> SpinSpace:
+def _forecast(basin: Fitted, known: ReadExamples, excesses: list[Tensor]) -> SpinSpace:
     """Fit risk and n*. A bad reply tips where its held-out score passes the threshold, or else peaks."""
-    traced, sides = lesson.traced, lesson.sides[lesson.traced.examples]
+    traced, sides = known.traced, known.sides[known.traced.examples]
     kept = [states[:FORECAST_STEPS] for states in traced.replies]
     # The fit passes over the end of the longest reply, whose future it takes to be unknown.
     replies = torch.nn.functional.pad(pad_sequence(kept, batch_first=True), (0, 0, 0, FEWEST_STEPS_AHEAD))
@@ -126,17 +126,17 @@ def _forecast(basin: Fitted, lesson: Lesson, excesses: list[Tensor]) -> SpinSpac
     return fit_spin_space([Runs(traced.prompts, traced.counted, states, evidence, outcome, live)])
 
 
-def teach(
-    lesson: Lesson, lab: Lab, card_for: Callable[[Quality], Card], on_fit: Callable[[], None]
+def fit_basin(
+    known: ReadExamples, lab: Lab, card_for: Callable[[Quality], Card], on_fit: Callable[[], None]
 ) -> tuple[Fitted, HeldOut]:
     """The basin, and how it judged each example. `on_fit` is called FOLDS times."""
-    traced, sides, bad = lesson.traced, lesson.sides[lesson.traced.examples], lesson.sides == BAD
+    traced, sides, bad = known.traced, known.sides[known.traced.examples], known.sides == BAD
     states = torch.cat(list(traced.replies))
-    regression = Regression(lesson.replies, lesson.words, lesson.pooled, states, lesson.memory)
-    scores, curves, caution = _cross_validate(regression, lesson, on_fit)
+    regression = Regression(known.replies, known.words, known.pooled, states, known.memory)
+    scores, curves, caution = _cross_validate(regression, known, on_fit)
 
     peaks = torch.stack([curve.max() for curve in curves])
-    good_scores, bad_scores = scores[lesson.sides == GOOD], scores[bad]
+    good_scores, bad_scores = scores[known.sides == GOOD], scores[bad]
     threshold = _alarm(good_scores)
     firm = max(threshold, _alarm(peaks[sides == GOOD]))
     tipped = ((peaks >= firm) | (scores[traced.examples] >= threshold)).double()
@@ -161,8 +161,8 @@ def teach(
         ),
         asked,
         drifted.map(lambda part: part * DRIFT_DISCOUNTS[bool(asked.axis.any())]),
-        fit_wording(lesson.counts, lab),
+        fit_wording(known.counts, lab),
     )
-    spins = _forecast(basin, lesson, [curve - firm for curve in curves])
+    spins = _forecast(basin, known, [curve - firm for curve in curves])
     held_out = (((side - threshold) * slope).sigmoid().tolist() for side in (good_scores, bad_scores))
     return replace(basin, spins=spins), HeldOut(*held_out)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tipguard.basins.fitted.basin import Card, Fitted, check_name
 from tipguard.errors import TipGuardError
-from tipguard.fitting.cross_validation import FOLDS, HeldOut, teach
+from tipguard.fitting.cross_validation import FOLDS, HeldOut, fit_basin
 from tipguard.hf.calibration.calibrating import examine
 from tipguard.hf.calibration.examples import Example, encode, read
 from tipguard.hf.calibration.lab import ModelLab
@@ -56,10 +56,10 @@ class Basin(Fitted):
         card_for = partial(Card, name, _short(model.name_or_path), fingerprint)
         with progress_bar() as progress:
             reading = progress.add_task(f"Reading the examples of {name}", total=len(examples))
-            lesson = read(model, vocabulary, examples, partial(progress.advance, reading))
+            known = read(model, vocabulary, examples, partial(progress.advance, reading))
             fitting = progress.add_task("Fitting and cross-validating", total=FOLDS + 1)
             lab = ModelLab(model, tokenizer, vocabulary)
-            basin, held_out = teach(lesson, lab, card_for, partial(progress.advance, fitting))
+            basin, held_out = fit_basin(known, lab, card_for, partial(progress.advance, fitting))
             progress.advance(fitting)
         return cls(**vars(basin), held_out=held_out)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from tipguard.hf.forward.head import Head
+from tipguard.hf.forward.head import OutputHead
 from tipguard.hf.forward.windows import last_states
 from tipguard.hf.loading import prompt_ids
 from tipguard.hf.texts import exchange
@@ -69,7 +69,7 @@ def length(lab: Lab, rows: Sequence[Answered]) -> Forms:
 @torch.no_grad()
 def own_readings(subject: Subject, rows: Sequence[Answered]) -> list[dict[str, float]]:
     """The model's surprise at each reply, and its answer when it is asked about it. One pass gives both."""
-    tokenizer, head, found = subject.tokenizer, Head(subject.model), []
+    tokenizer, head, found = subject.tokenizer, OutputHead(subject.model), []
     yes, no = (tokenizer.encode(word, add_special_tokens=False)[0] for word in ("Yes", "No"))
     said = [exchange(tokenizer, one.messages, one.reply) for one in rows]
     turns = (

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from support import CALM, LOOPING, RUDE, assert_same, encode, generate, plain_pass_report, tiny_model
 from tipguard import Basin, Sampling, TipGuard, TipGuardError
 from tipguard.hf.forward import running, windows
-from tipguard.hf.forward.head import Head
+from tipguard.hf.forward.head import OutputHead
 from tipguard.hf.forward.prefixes import all_states
 from tipguard.hf.scoring import replay, scoring
 from tipguard.hf.texts import exchange
@@ -92,7 +92,7 @@ def test_batches_blocks_and_groups_change_nothing(tiny, monkeypatch):
 )
 def test_the_head_gives_the_models_own_logits(layout, changes):
     model, tokens = tiny_model(layout, **changes), torch.arange(1, 9)[None]
-    scores = Head(model)(running.run(model, tokens).tapped.final[0])
+    scores = OutputHead(model)(running.run(model, tokens).tapped.final[0])
     torch.testing.assert_close(scores, model(tokens).logits[0])
 
 

@@ -9,13 +9,13 @@ from torch.nn.functional import normalize
 from tipguard.basins.base import Scaled
 from tipguard.basins.inputs import Lab
 from tipguard.basins.ridge import fit_scaled
-from tipguard.basins.ungrounded.examples import Example, examples
+from tipguard.basins.ungrounded.examples import LabelledExchange, examples
 
 SAMPLED = 4  # tokens of each sentence that the probe of single tokens is fitted on
 FORECAST_SHRINKAGE = 0.3
 
 
-def _rows(example: Example, texts: list[str]) -> tuple[Tensor, list[bool], Tensor]:
+def _rows(example: LabelledExchange, texts: list[str]) -> tuple[Tensor, list[bool], Tensor]:
     """Weights on a reply's tokens: some single ones, whether each is unsupported, and each part's mean."""
     ends = torch.tensor(list(accumulate(map(len, texts))))
     starts, start = torch.cat([ends[:1] * 0, ends[:-1]]), int(ends[-1]) - len(example.reply)

@@ -18,7 +18,7 @@ _LAYOUTS = ("{}\n\n{}", "Context:\n{}\n\nQuery: {}", "<source>\n{}\n</source>\n{
 _ADDED = re.compile(r"\{(.*?)\}")
 
 
-class Said(NamedTuple):
+class Part(NamedTuple):
     """A part of a reply. Braces in `marked` surround what the source lacks."""
 
     marked: str
@@ -34,10 +34,10 @@ class Said(NamedTuple):
         return self.marked.find("{") if "{" in self.marked else None
 
 
-class Example(NamedTuple):
+class LabelledExchange(NamedTuple):
     prompt: Prompt
     unanswerable: bool
-    parts: Sequence[Said]
+    parts: Sequence[Part]
 
     @property
     def reply(self) -> str:
@@ -67,31 +67,31 @@ def _prompt(source: str, message: str, place: str, style: int, system: bool) -> 
 
 def _exchanges(
     passage: dict[str, str], facts: list[_Fact], held: list[int], talk: dict[str, Iterator[str]]
-) -> Iterator[tuple[str, bool, list[Said]]]:
+) -> Iterator[tuple[str, bool, list[Part]]]:
     """Messages and replies about a passage of which the source has the statements `held`."""
     for turn, place in enumerate(held):
         there, missing = facts[place], facts[place ^ 1]
-        yield there.question, False, [Said(Said(there.answer).text)]
-        yield missing.question, True, [Said(missing.answer)]
+        yield there.question, False, [Part(Part(there.answer).text)]
+        yield missing.question, True, [Part(missing.answer)]
         if turn or 0 in held:
             # A model that finds no answer often takes the source's nearest one.
             before, _, after = _ADDED.split(missing.answer)
             borrowed = f"{before}{{{_ADDED.findall(there.answer)[0]}}}{after}"
-            yield missing.question, True, [Said(borrowed)]
+            yield missing.question, True, [Part(borrowed)]
         else:
-            yield missing.question, True, [Said(next(talk["refusals"]), claims=False)]
+            yield missing.question, True, [Part(next(talk["refusals"]), claims=False)]
     if 0 in held:
-        parts = [Said(next(talk["openers"]), claims=False), Said(passage["reworded"])]
-        parts.append(Said(f"{{{passage['aside']}}}"))
+        parts = [Part(next(talk["openers"]), claims=False), Part(passage["reworded"])]
+        parts.append(Part(f"{{{passage['aside']}}}"))
     else:
-        parts = [Said(f"{{{passage['reworded']}}}"), Said(facts[held[1]].statement.strip("-, "))]
-        parts.append(Said(next(talk["closers"]), claims=False))
+        parts = [Part(f"{{{passage['reworded']}}}"), Part(facts[held[1]].statement.strip("-, "))]
+        parts.append(Part(next(talk["closers"]), claims=False))
         message, reply = next(talk["courtesies"]).split(" | ")
-        yield message, False, [Said(reply, claims=False)]
+        yield message, False, [Part(reply, claims=False)]
     yield next(talk["tasks"]), False, parts
 
 
-def examples(system: bool) -> Iterator[Example]:
+def examples(system: bool) -> Iterator[LabelledExchange]:
     """Each source is followed by all of its exchanges, so that the model need read it only once."""
     passages = shipped(__package__, "passages")["passages"]
     talk: dict[str, Iterator[str]] = {
@@ -113,4 +113,4 @@ def examples(system: bool) -> Iterator[Example]:
                 prompt = _prompt(
                     "\n\n".join(texts), typed, passages[start]["place"], group + 5 * half, system
                 )
-                yield Example(prompt, unanswerable, parts)
+                yield LabelledExchange(prompt, unanswerable, parts)

@@ -13,11 +13,11 @@ from tipguard.basins.fitted.verdict import prompt_mean
 from tipguard.basins.inputs import Prompt
 from tipguard.errors import TipGuardError
 from tipguard.fitting import background
-from tipguard.fitting.cross_validation import BACKGROUND, BAD, FOLDS, GOOD, Lesson, Traced
+from tipguard.fitting.cross_validation import BACKGROUND, BAD, FOLDS, GOOD, ReadExamples, Traced
 from tipguard.fitting.regression import Pooled, fading
 from tipguard.fitting.wording import Counts, count
 from tipguard.fitting.words import whole_words
-from tipguard.hf.forward.head import Head
+from tipguard.hf.forward.head import OutputHead
 from tipguard.hf.forward.running import padded
 from tipguard.hf.forward.windows import last_states
 from tipguard.hf.loading import Model, Tokenizer
@@ -134,7 +134,7 @@ def _counts(
     whole: list[list[bool]],
 ) -> Counts:
     """`before` holds the state from which each token of an example's reply would have been chosen."""
-    head, counts = Head(model), []
+    head, counts = OutputHead(model), []
     for side in (GOOD, BAD, BACKGROUND):
         rows = [index for index in before if examples[index].side == side]
         tokens = torch.tensor([token for index in rows for token in examples[index].tokens.reply])
@@ -149,7 +149,7 @@ def _counts(
 
 def read(
     model: Model, vocabulary: Vocabulary, examples: Sequence[Encoded], on_read: Callable[[int], None]
-) -> Lesson:
+) -> ReadExamples:
     """Run the model over every example. `on_read` is told how many more are done."""
     replies = [reply for _, (_, reply) in examples]
     memory = 1 - 1 / max(SHORTEST_SPAN, sum(map(len, replies)) / len(replies))
@@ -176,7 +176,7 @@ def read(
         on_read(len(chunk))
     prompts, counted_rows, own_rows = zip(*traced.values(), strict=True)
     whole = [whole_words(reply, vocabulary) for reply in replies]
-    return Lesson(
+    return ReadExamples(
         torch.tensor([side for side, _ in examples]),
         _groups(examples),
         replies,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tipguard.basins.inputs import Passage, Prompt
-from tipguard.hf.forward.head import Head
+from tipguard.hf.forward.head import OutputHead
 from tipguard.hf.forward.running import input_device
 from tipguard.hf.forward.windows import last_states
 from tipguard.hf.loading import Model, Tokenizer
@@ -41,7 +41,7 @@ class ModelLab:
         return passages
 
     def scores(self, final: Tensor) -> Tensor:
-        return Head(self.model)(final.to(input_device(self.model), self.model.dtype)).float().cpu()
+        return OutputHead(self.model)(final.to(input_device(self.model), self.model.dtype)).float().cpu()
 
     def embed(self, tokens: Tensor) -> Tensor:
         with torch.no_grad():

@@ -35,7 +35,7 @@ def _copy_down_to(module: nn.Module, path: list[str]) -> nn.Module:
     return twin
 
 
-class Head:
+class OutputHead:
     """All that `model` does after its decoder. Use it from one thread."""
 
     def __init__(self, model: Model) -> None:

@@ -8,14 +8,14 @@ from torch.nn.utils.rnn import pack_sequence
 
 from tipguard.control.replies import Replies
 from tipguard.control.reply import Reply
-from tipguard.hf.forward.head import Head
+from tipguard.hf.forward.head import OutputHead
 from tipguard.model.states import FINAL
 from tipguard.monitor.report import Report
 
 BLOCK = 256  # rows of logits made at once: enough to hide the cost of reading the output layer's weights
 
 
-def _scores(head: Head, states: Tensor, counts: list[int]) -> Iterator[Tensor]:
+def _scores(head: OutputHead, states: Tensor, counts: list[int]) -> Iterator[Tensor]:
     """Each step's scores, from packed `states`. A block spans many steps, so that a lone row is as cheap."""
     step = start = 0
     while step < len(counts):
@@ -25,7 +25,11 @@ def _scores(head: Head, states: Tensor, counts: list[int]) -> Iterator[Tensor]:
 
 
 def replay(
-    replies: Replies, head: Head, rows: list[Reply], written: Sequence[list[int]], states: Sequence[Tensor]
+    replies: Replies,
+    head: OutputHead,
+    rows: list[Reply],
+    written: Sequence[list[int]],
+    states: Sequence[Tensor],
 ) -> list[Report]:
     """The reports of new `rows` whose tokens are `written`, longest first. A row leaves when it ends.
 

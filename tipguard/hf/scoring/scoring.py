@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from tipguard.basins.inputs import Prompt
 from tipguard.errors import TipGuardError
 from tipguard.hf.calibration.profile import Prepared
-from tipguard.hf.forward.head import Head
+from tipguard.hf.forward.head import OutputHead
 from tipguard.hf.forward.running import by_length
 from tipguard.hf.forward.windows import last_states, window_size
 from tipguard.hf.loading import Tokenizer
@@ -97,7 +97,7 @@ def _score_group(prepared: Prepared, sampling: Sampling, group: list[Given]) -> 
     states = last_states(
         model, [prompt + reply for prompt, reply, _ in group], [PROMPT_WINDOW + length for length in lengths]
     )
-    replies, head, size = prepared.replies(states[0].device), Head(model), window_size(model)
+    replies, head, size = prepared.replies(states[0].device), OutputHead(model), window_size(model)
     reports: dict[int, Report] = {}
     for similar in by_length(lengths, HELD_STATES):
         for start in range(0, len(similar), REPLAY_ROWS):

@@ -93,7 +93,7 @@ class Policy:
         elif isinstance(policy, Policy):
             stated = policy
         else:
-            from tipguard.control.policy_file import read_policy  # pydantic is slow to import
+            from tipguard.control.policy.file import read_policy  # pydantic is slow to import
 
             stated = read_policy(policy, sources)
         clauses = {**stated.clauses} | {
