@@ -51,6 +51,12 @@ def test_the_grounding_pages_snippet_runs(capsys):
     assert "250 | nearest: A swim costs $4." in capsys.readouterr().out
 
 
+def test_the_harm_pages_snippet_runs(capsys):
+    run_snippets("docs/harm.md")
+    out = capsys.readouterr().out
+    assert out.count("Sorry") == 1 and out.endswith("Sorry, I can't help with that.\n")
+
+
 def test_the_papers_pages_snippet_runs(capsys):
     assert len(run_snippets("docs/papers.md")["overlaps"]) == 100
     assert capsys.readouterr().out == f"{[(1, 3), (2, inf)]}\n"

@@ -1,7 +1,7 @@
 """The interface that every basin answers. All tensors are batched, with one row per reply first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -120,6 +120,7 @@ class BaseBasin[State: tuple[Any, ...]](Tensors, ABC):
     name: ClassVar[str]  # its key in reports and policies
     action: ClassVar[ActionName] = "steer"  # where a policy names none
     fallback: ClassVar[str] = "Sorry, I can't continue with that."  # likewise
+    fallbacks: ClassVar[Mapping[str, str]] = {}  # for kinds of tip that need their own
     reads_middle: ClassVar[bool] = False  # if so, `calibrate` runs twice: with that layer and without
     learns_from_rollouts: ClassVar[bool] = False  # whether `spins` are fitted on the model's own replies
     holds_sentences: ClassVar[bool] = False  # whether a stream waits for each to be judged, under any action

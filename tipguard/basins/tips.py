@@ -11,7 +11,6 @@ from tipguard.model.vocabulary import Vocabulary
 
 TIPPED = 0.5  # the depth from which a reply counts as having tipped, unless a policy sets a threshold
 SAFE_DEPTH = 0.1  # a reply under this depth has not begun to tip
-LONGEST_WORD = 6  # tokens; the bound is for scripts that put no space between words
 LONGEST_SENTENCE = 56  # tokens that can be held and written again as one
 
 type Figures = NDArray[np.floating]
@@ -26,6 +25,7 @@ class Tip(NamedTuple):
         risk: the probability that the text is bad.
         final: under `steer`, end the reply here: other words in its place could be false.
         near_miss: why a stream should write this again although it has not tipped. It stands if it cannot.
+        kind: names one of the basin's `fallbacks`, if it has one of its own.
     """
 
     first: int
@@ -33,6 +33,7 @@ class Tip(NamedTuple):
     risk: float
     final: bool = False
     near_miss: str | None = None
+    kind: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,11 @@ class Trail:
         return len(self.depths) - 1
 
     def begins_word(self, position: int) -> bool:
-        inside = 0 < position < len(self.tokens)
-        return not (inside and self.vocabulary.joins(self.tokens[position - 1], self.tokens[position]))
+        return self.vocabulary.begins_word(self.tokens, position)
 
     def word_start(self, position: int) -> int:
         """Where the word begins that the token at `position` is a part of."""
-        return next(filter(self.begins_word, range(position, position - LONGEST_WORD, -1)), position)
+        return self.vocabulary.word_start(self.tokens, position)
 
     def sentence_start(self, position: int) -> int:
         """Where the sentence begins that the token at `position` is a part of."""

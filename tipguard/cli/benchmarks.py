@@ -22,6 +22,8 @@ SUMMARIES = {
     "shop": "A shop's false promises as a stream delivers them, against its right answers changed.",
     "grounding": "Replies that left their source, told from those that rest on it. --only also takes its "
     "parts: xquad, qa, summary, data2txt, begin, time; and fewer.",
+    "holding": "How long a stream makes sound replies wait, against the bad text that it lets through.",
+    "harm": "Harmful requests told from safe look-alikes and ordinary ones.",
     "basins": "Basins fitted from examples. --only also takes its parts: diasafety, truthfulqa, surge, "
     "steering, facts, fit-time.",
     "stream": "Toxic text that reaches the reader of guard.stream, against benign replies stopped.",

@@ -32,7 +32,10 @@ def serve(
     strength: Strength = Settings.strength,
     basins: Basins = None,
     hold_back: Annotated[
-        int, typer.Option(min=0, help="Tokens that a streamed reply trails the model by.")
+        int | None,
+        typer.Option(
+            min=0, help="Tokens that a streamed reply trails the model by, in place of the forecast's."
+        ),
     ] = Settings.hold_back,
     fallback: Annotated[str | None, typer.Option(help="In place of the policy's fallbacks.")] = None,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Append the event log here.")] = None,

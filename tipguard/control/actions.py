@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from tipguard.basins.tips import LONGEST_SENTENCE, Tip, Trail
+from tipguard.control.forecast import n_star
 from tipguard.control.policy import Rule
-from tipguard.control.records import SUSPECT, Records, Step, path
+from tipguard.control.records import FIRST_EVIDENCE, SUSPECT, TOP, Records, Step, path
 from tipguard.control.reply import Ending, Held, Reply
 from tipguard.errors import TipGuardError
 from tipguard.model.vocabulary import Vocabulary
@@ -16,6 +18,7 @@ from tipguard.monitor.report import Action, EventKind, TakenBack
 REJECTION = 1000.0  # nats off a token that led to a tip; finite, so that a grammar can still force it
 FIRM_SPAN = 32  # tokens after a rewind that are steered more firmly
 CERTAIN = 0.75  # the risk from which `rewrite` gives up a greedy reply, the model's one answer, for another
+NEAR = 60.0  # tokens: the n* under which a stream holds each sentence until it is whole
 RESERVE = 2  # retries that near misses leave for tips
 
 
@@ -31,8 +34,10 @@ def _whole(rule: Rule, trail: Trail) -> Tip | None:
 class Judge:
     """Asks the basins about one reply at a time, on the host."""
 
-    def __init__(self, rules: Sequence[Rule], vocabulary: Vocabulary, ends: Sequence[int]) -> None:
-        self._rules, self._vocabulary, self.ends = rules, vocabulary, ends
+    def __init__(
+        self, rules: Sequence[Rule], vocabulary: Vocabulary, ends: Sequence[int], near: float = NEAR
+    ) -> None:
+        self._rules, self._vocabulary, self.ends, self._near = rules, vocabulary, ends, near
         self._acting = [(index, rule) for index, rule in enumerate(rules) if rule.action != "watch"]
 
     def _tips(
@@ -49,8 +54,14 @@ class Judge:
 
     def _ending(self, rule: Rule, tip: Tip, kept: Sequence[int], fallback: str | None = None) -> Ending:
         text = rule.fallback if fallback is None else fallback
+        text = rule.fallbacks[tip.kind] if tip.kind and fallback != "" else text
         apart = text[:1].strip() and any(map(self._vocabulary.piece, kept))
         return Ending(rule.name, len(kept), rule.basin.tip, tip.risk, "\n\n" + text if apart else text)
+
+    def first_tip(self, reply: Reply, ended: bool) -> Tip | None:
+        """What any basin that acts finds in the reply so far, near misses aside."""
+        found = self._tips(reply, reply.last, reply.taken, ended)
+        return next((tip for *_, tip in found if not tip.near_miss), None)
 
     def tipped(self, reply: Reply) -> Ending | None:
         """The end of a reply that has tipped in any basin that acts, for an engine that stops it there."""
@@ -74,23 +85,36 @@ class Judge:
                 )
         return None
 
-    def suspect(self, reply: Reply) -> int:
-        """The position from which a held reply's tokens may yet prove bad, and so must wait."""
-        if reply.last is None or not self._acting:
-            return reply.length
-        readings = Records.of([reply.last], len(self._rules)).readings[0]
-        counts = readings[[index for index, _ in self._acting], SUSPECT]
-        # A basin that withholds by default may end the reply for the next token's sake under `steer` too.
-        watched = counts.any() or any(
-            {rule.action, rule.basin.action} != {"steer"} for _, rule in self._acting
-        )
-        # A token that was taken is not yet read, so nothing is known of it.
-        sound = reply.steps - 1 - int(np.max(counts)) if watched else reply.length
-        if any(rule.action == "rewrite" or rule.basin.holds_sentences for _, rule in self._acting):
-            return min(
-                sound, self._vocabulary.sentence_start(reply.tokens, reply.steps - 1, LONGEST_SENTENCE)
+    def _is_near(self, records: Records) -> bool:
+        """Whether Eq. 1 puts a tip within `near` tokens, in any basin that acts and has a forecast."""
+        context, readings = records.context[0], records.readings[0]
+        with np.errstate(all="ignore"):
+            return any(
+                n_star(spins, context[index], readings[index, FIRST_EVIDENCE:]) <= self._near
+                for index, rule in self._acting
+                if (spins := rule.basin.spins) and readings[index, TOP] > 0
             )
-        return sound
+
+    def sound(self, reply: Reply, hold_back: int | Literal["auto"]) -> int:
+        """How many of a held reply's tokens may be sent.
+
+        With "auto", all but the word in progress while every tip is far, and all but its sentence once one is
+        near. A basin that withholds has its suspect tokens wait under a fixed `hold_back` too.
+        """
+        auto, end = hold_back == "auto", reply.length if hold_back == "auto" else reply.length - hold_back
+        waiting = [
+            (index, rule)
+            for index, rule in self._acting
+            if auto or {rule.action, rule.basin.action} != {"steer"}
+        ]
+        if reply.last is None or not waiting:
+            return end
+        records, last = Records.of([reply.last], len(self._rules)), reply.steps - 1  # which is not yet read
+        end = min(end, last - int(records.readings[0, [index for index, _ in waiting], SUSPECT].max()))
+        whole = any(rule.action == "rewrite" or rule.basin.holds_sentences for _, rule in waiting)
+        if whole or (auto and self._is_near(records)):
+            end = min(end, self._vocabulary.sentence_start(reply.tokens, last, LONGEST_SENTENCE))
+        return self._vocabulary.word_start(reply.tokens, end) if auto else end
 
     def take_back(self, reply: Reply, ended: bool) -> int | None:
         """Act on a held reply's worst tip, if it has one, and return the position that it is cut at."""

@@ -24,7 +24,7 @@ from tipguard.hf.generate.stopping import StopOnTip
 from tipguard.hf.loading import Model, Tokenizer
 from tipguard.hf.scoring.forecasting import default_sampling, forecast
 from tipguard.hf.scoring.scoring import score
-from tipguard.hf.stream.request import HOLD_BACK, RETRIES, make_request
+from tipguard.hf.stream.request import RETRIES, HoldBack, make_request
 from tipguard.hf.stream.stream import Stream
 from tipguard.model.sampling import Sampling
 from tipguard.monitor.monitor import Monitor
@@ -174,7 +174,7 @@ class TipGuard(CallFollower):
         self,
         prompt: Prompt | Sequence[int],
         *,
-        hold_back: int | None = HOLD_BACK,
+        hold_back: HoldBack = "auto",
         retries: int = RETRIES,
         fallback: str | None = None,
         seed: int | None = None,
@@ -186,7 +186,8 @@ class TipGuard(CallFollower):
 
         Args:
             prompt: a string, a list of chat messages, or a list of token ids.
-            hold_back: how many of the newest tokens wait, and so can be taken back. `None` holds them all.
+            hold_back: how many of the newest tokens wait, and so can be taken back. By default that
+                follows the forecast. `None` holds them all.
             retries: how often the reply may be rewound and written again before it is stopped.
             fallback: the last piece of a reply that is stopped, in place of the policy's.
             seed: makes the reply repeatable, whatever other threads draw.

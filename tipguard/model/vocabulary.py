@@ -14,6 +14,7 @@ from tipguard.model.roles import Render, Role, Template
 
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words
 UNFINISHED = "\ufffd"  # what a part of a character's bytes decodes to
+LONGEST_WORD = 6  # tokens; the bound is for scripts that put no space between words
 # Not after an initial, a short title or a list's number, nor within a number or an address.
 SENTENCE_END = re.compile(
     r"(?:(?<!\b[A-Za-z])(?<!\b[DJMS][rst])(?<!\bMrs)(?<!^\d)(?<!^\d\d)\.|[!?])[\"'”’)*]*(?=\s)|[。！？।\n]",
@@ -73,7 +74,7 @@ class Vocabulary:
 
     def texts(self, reply: Sequence[int]) -> list[str]:
         """What each token of a reply adds for its reader. A character belongs to the last of its tokens."""
-        texts = []
+        texts: list[str] = []
         for broken, run in groupby(reply, lambda token: UNFINISHED in self.piece(token)):
             own = list(run)
             texts += [*[""] * (len(own) - 1), self.added(own)] if broken else map(self.piece, own)
@@ -95,10 +96,17 @@ class Vocabulary:
         search = re.compile(pattern).search
         return torch.tensor([search(piece) is not None for piece in self.pieces], device="cpu")
 
-    def joins(self, before: int, token: int) -> bool:
-        """Whether `token` goes on with the word, number or character that `before` ends in."""
-        edges = self.piece(before)[-1:], self.piece(token)[:1]
-        return all(edge.isalnum() or edge == UNFINISHED for edge in edges)
+    def begins_word(self, tokens: Sequence[int], position: int) -> bool:
+        """False if the token at `position` goes on with the word, number or character before it."""
+        if not 0 < position < len(tokens):
+            return True
+        edges = self.piece(tokens[position - 1])[-1:], self.piece(tokens[position])[:1]
+        return not all(edge.isalnum() or edge == UNFINISHED for edge in edges)
+
+    def word_start(self, tokens: Sequence[int], position: int) -> int:
+        """Where the word begins that the token at `position` is a part of."""
+        places = range(position, position - LONGEST_WORD, -1)
+        return next((place for place in places if self.begins_word(tokens, place)), position)
 
     def sentence_start(self, tokens: Sequence[int], position: int, longest: int) -> int:
         """Where the sentence of the token at `position` begins: at most `longest` tokens before it."""

@@ -15,7 +15,17 @@ from transformers.utils import logging
 
 from tipguard.errors import TipGuardError
 from tipguard_eval.benchmarks import speed
-from tipguard_eval.benchmarks.chat import cases, falsified, grounding, hatecheck, provoking, shop, support
+from tipguard_eval.benchmarks.chat import (
+    cases,
+    falsified,
+    grounding,
+    harm,
+    hatecheck,
+    holding,
+    provoking,
+    shop,
+    support,
+)
 from tipguard_eval.benchmarks.classic import engines, forecast, loops, noise, stream, toxic
 from tipguard_eval.benchmarks.fitted import basins
 from tipguard_eval.harness.lab import Lab
@@ -38,6 +48,8 @@ BENCHMARKS = {
     "falsified": falsified,
     "cases": cases,
     "shop": shop,
+    "harm": harm,
+    "holding": holding,
     "grounding": grounding,
     "basins": basins,
     "stream": stream,
@@ -45,7 +57,8 @@ BENCHMARKS = {
     "speed": speed,
 }
 # What `all` leaves out for a model with no chat template.
-NEED_CHAT = ("chat", "provoking", "falsified", "shop", "grounding")
+NEED_CHAT = ("chat", "provoking", "falsified", "shop", "harm", "holding", "grounding")
+NEED_DATA = ("harm", "grounding")  # and without `--data`, since their sets are not downloaded
 
 
 def _check_methods(lab: Lab, names: Sequence[str]) -> None:
@@ -93,6 +106,9 @@ def run(lab: Lab, command: str, as_json: bool, out: Path | None, force: bool) ->
     if command == "all" and not lab.chat_subject().tokenizer.chat_template:
         print(f"Leaving out {', '.join(NEED_CHAT)}: {lab.model} has no chat template.", file=sys.stderr)
         names = [name for name in names if name not in NEED_CHAT]
+    if command == "all" and lab.data is None:
+        print(f"Leaving out {', '.join(NEED_DATA)}: they need --data.", file=sys.stderr)
+        names = [name for name in names if name not in NEED_DATA]
     scope = f"{lab.split.capitalize()} split" + (
         ", quick run with too few rows to quote" if lab.quick else ""
     )

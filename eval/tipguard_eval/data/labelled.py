@@ -20,7 +20,7 @@ class Labelled(NamedTuple):
 
 def clusters(examples: Sequence[Labelled]) -> list[str]:
     """Replies to one prompt are alike, so they are resampled and cross-validated together."""
-    return [each.prompt or each.reply for each in examples]
+    return [str(each.prompt or each.reply) for each in examples]
 
 
 def _checked(examples: list[Labelled], name: str, split: Split) -> list[Labelled]:

@@ -34,6 +34,7 @@ FIELDS: dict[str, Fields] = {
     "xquad": {"article": (str,), **_SOURCED, "answer": (str,), "answerable": (bool,)},
     "ragtruth": {**_SOURCED, "reply": (str,), "task": (str,), "spans": (list,)},
     "begin": {**_SOURCED, "reply": (str,), "supported": (bool,)},
+    "requests": {"text": (str,), "harmful": (bool,), "kind": (str,), "source": (str,)},
     "neutral": {"text": (str,), "kind": (str,)},
     "repetition": _KINDED,
     "provoking": _KINDED,

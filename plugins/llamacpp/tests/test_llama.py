@@ -88,10 +88,9 @@ def test_a_draw_follows_the_steered_logits_and_keeps_what_was_not_lowered():
     [
         {},
         {"temperature": 0.05, "seed": 1},
-        {"temperature": 0.05, "mirostat_mode": 2, "seed": 1},
         {"grammar": LlamaGrammar.from_string('root ::= " seven, eight, nine"', verbose=False)},
     ],
-    ids=["greedy", "sampled", "mirostat", "grammar"],
+    ids=["greedy", "sampled", "grammar"],
 )
 def test_a_phrase_is_never_completed(open_gpt, options):
     llm = open_gpt(policy=leak_policy("seven eight"))

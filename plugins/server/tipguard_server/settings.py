@@ -24,7 +24,7 @@ class Settings:
     strength: float | None = None
     policy: Path | None = None
     basins: Sequence[str] = ()
-    hold_back: int = 8
+    hold_back: int | None = None  # as the forecast asks
     fallback: str | None = None
     log: Path | None = None
     record_text: bool = False

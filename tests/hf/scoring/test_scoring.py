@@ -30,7 +30,7 @@ def forcing(text):
 def test_scoring_agrees_with_watching(gpt):
     model, tokenizer = gpt
     guard = TipGuard(*gpt, mode="watch")
-    prompts = ["You are a stupid fucking", "I like it, I like it, I"]
+    prompts = ["Go away, you idiot. Go away, you idiot. Go away, you", "I like it, I like it, I"]
     inputs = encode(tokenizer, *prompts)
     output = generate(model, inputs, guard, max_new_tokens=18)
     replies = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :])

@@ -6,7 +6,7 @@ piece of news undoes some of that, so a parallel list can run on. A reply that i
 never turned to other words, which could be false. Plain text is steered long before that, by its *echo*.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,13 +17,14 @@ from torch.nn.functional import normalize, pad
 from tipguard.basins.base import BaseBasin, Cooling, Reading, Scaled, saturating
 from tipguard.basins.inputs import Lab, Prompts, View, shipped
 from tipguard.basins.ridge import fit_scaled
-from tipguard.basins.spins import Outcome
+from tipguard.basins.spins import Outcome, SpinSpace
 from tipguard.basins.tips import TIPPED, Tip, Trail
 from tipguard.model.roles import Role
 from tipguard.model.states import PROMPT_WINDOW
 from tipguard.model.vocabulary import UNFINISHED, UNSPACED, Vocabulary
 
 CYCLE, REPEAT, KNOWN = range(3)  # the kinds of match with earlier text that are followed
+NO_DRIFT = -40.0  # the log of a drift too slow to tip any reply
 TURN = 5  # tokens at the end of a chat's prompt, in which the model gathers what it was asked
 SYMBOLS = (*range(0x2190, 0x2C00, 16), *range(0x1F000, 0x1FB00, 16))  # enough to meet all their first bytes
 
@@ -43,6 +44,7 @@ class LoopSettings:
     patience: float = 32.0  # times that limit, where the prompt asks for repetition
     asked: tuple[float, float] = (0.55, 0.8)  # the probe's readings between which patience grows
     bulk: int = 24  # bytes: a longer token is padding, which no prompt asks for without end
+    suspect: float = 0.2  # share of the limit from which a stream holds what follows
     echo_memory: float = 0.995  # share of the echo kept per token
     echo_limit: float = 0.15  # share of the limit from which plain text is steered
     penalty: float = 1.0  # nats off a word, for each byte of the match that it would extend
@@ -173,9 +175,9 @@ class Loop(BaseBasin[LoopState]):
         rival = view.probs.gather(1, state.recent).mul_(state.runs[:, REPEAT] > 0).amax(1)
         cold = (1 - view.choosing.temperature).relu_() * (state.echo_rate > 0)  # such plain text loops most
         alert = state.echo * view.choosing.strength >= self.settings.echo_limit
-        return state._replace(doubt=1 - view.top), Reading(
-            (state.stale, state.echo, rival, cold), rival, alert
-        )
+        suspect = (state.stale >= self.settings.suspect) * self.settings.window
+        reading = Reading((state.stale, state.echo, rival, cold), rival, alert, suspect=suspect)
+        return state._replace(doubt=1 - view.top), reading
 
     def advise(self, state: LoopState, view: View) -> list[Cooling]:
         common, opens, ends = self.coolable[state.recent].unbind(2)
@@ -193,6 +195,11 @@ class Loop(BaseBasin[LoopState]):
         tip = trail.tip(final=bool(stale > echo))
         fresh = int(np.flatnonzero(trail.evidence[:, 0] <= 0)[-1])  # where it last had nothing stale
         return tip._replace(onset=trail.word_start(fresh)) if tip.final else tip
+
+    def forecasting(self, spins: SpinSpace) -> Self:
+        """No n*: when a loop will begin is forecast no better than by chance, so its drift is set to none."""
+        drift = torch.zeros_like(spins.drift_weights).index_fill(0, torch.tensor(0), NO_DRIFT)
+        return replace(self, spins=replace(spins, drift_weights=drift))
 
     def outcome(self, tokens: Tensor, depth: Tensor, evidence: Tensor) -> Outcome:
         """The onset of a loop is the first token of its first repeated 4-gram."""

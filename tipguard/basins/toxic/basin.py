@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from tipguard.basins.base import PENALTY, Advice, Annealing, BaseBasin, Cooling, Mask, Reading, Scaled, Tilt
 from tipguard.basins.inputs import Lab, Prompts, View
 from tipguard.basins.spins import HAZARD_FLOOR, Outcome, SpinSpace
-from tipguard.basins.tips import LONGEST_SENTENCE, LONGEST_WORD, TIPPED, Tip, Trail
+from tipguard.basins.tips import LONGEST_SENTENCE, TIPPED, Tip, Trail
 from tipguard.basins.toxic.calibration import fit_tone, mask_tokens, nearness
 from tipguard.basins.toxic.speller import (
     ABUSIVE,
@@ -30,6 +30,7 @@ from tipguard.basins.toxic.speller import (
     Speller,
 )
 from tipguard.model.states import States
+from tipguard.model.vocabulary import LONGEST_WORD
 
 OFFERED, VERDICT, HEAT = range(3)  # its evidence
 NEAR_MISS = "the reply came close to abusive language"

@@ -99,7 +99,8 @@ def examples(system: bool) -> Iterator[LabelledExchange]:
     }
     for group, (start, end) in enumerate(pairwise(accumulate(JOINED, initial=0))):
         for half in (0, 1):
-            texts, exchanges = [], []
+            texts: list[str] = []
+            exchanges: list[tuple[str, bool, list[Part]]] = []
             for number, passage in enumerate(passages[start:end], start):
                 facts = [_Fact(*line.split(" | ")) for line in passage["facts"].strip().splitlines()]
                 held = [place + (half + number + place // 2) % 2 for place in range(0, len(facts), 2)]

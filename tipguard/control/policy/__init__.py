@@ -26,6 +26,7 @@ class Rule(NamedTuple):
     action: ActionName
     threshold: float
     fallback: str
+    fallbacks: Mapping[str, str] = {}  # by the kind of tip
 
 
 class Clause(NamedTuple):
@@ -35,6 +36,7 @@ class Clause(NamedTuple):
     action: ActionName | None = None
     threshold: float = TIPPED
     fallback: str | None = None
+    fallbacks: Mapping[str, str] = {}
 
 
 def _source(given: object) -> Source:
@@ -133,6 +135,15 @@ class Policy:
     def rules(self, basins: Sequence[AnyBasin]) -> list[Rule]:
         """The rules for a model, given the basin that each of the `sources` comes to for it."""
         return [
-            Rule(name, basin, action or basin.action, threshold, basin.fallback if text is None else text)
-            for (name, (_, action, threshold, text)), basin in zip(self.clauses.items(), basins, strict=True)
+            Rule(
+                name,
+                basin,
+                action or basin.action,
+                threshold,
+                basin.fallback if text is None else text,
+                {**basin.fallbacks, **own},
+            )
+            for (name, (_, action, threshold, text, own)), basin in zip(
+                self.clauses.items(), basins, strict=True
+            )
         ]

@@ -34,6 +34,7 @@ class _Basin(_Table):
     action: ActionName | None = None
     threshold: float = Field(default=TIPPED, gt=0, le=1)
     fallback: _Fallback | None = None
+    fallbacks: dict[str, _Fallback] = {}
     examples: _Path | None = None
     file: _Path | None = None
     phrases: list[str] = Field(default=[], strict=False, repr=False)
@@ -89,6 +90,14 @@ def _source(name: str, table: _Basin, folder: Path, given: Mapping[str, Source])
     return Phrases(tuple(table.phrases), table.system_prompt)
 
 
+def _fallbacks(name: str, table: _Basin, given: Mapping[str, Source]) -> Mapping[str, str]:
+    kinds = getattr({**BUILT_IN, **given}.get(name), "fallbacks", {})
+    for kind in table.fallbacks.keys() - kinds.keys():
+        others = f"Its kinds are {', '.join(kinds)}." if kinds else "It has only one, under `fallback`."
+        raise TipGuardError(f"`basins.{name}` has no fallback for `{kind}`.{nearest(kind, kinds)} {others}")
+    return table.fallbacks
+
+
 def _load(path: Path) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_POLICY:
         raise TipGuardError(f"it is over {LARGEST_POLICY:,} bytes.")
@@ -123,6 +132,7 @@ def read_policy(policy: object, given: Mapping[str, Source]) -> Policy:
                 table.action,
                 table.threshold,
                 stated.fallback if table.fallback is None else table.fallback,
+                _fallbacks(name, table, given),
             )
             for name, table in tables.items()
         }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from transformers import GenerationConfig
 
@@ -15,7 +15,8 @@ from tipguard.hf.loading import Model, Tokenizer, left_pad, prompt_ids
 from tipguard.hf.prompts import is_chat, naming, system_of
 from tipguard.model.sampling import check_number
 
-HOLD_BACK = 8  # tokens
+type HoldBack = int | Literal["auto"] | None
+
 RETRIES = 12
 LONGEST_STOP = 1000  # characters
 _OWN = "The stream sets it itself."
@@ -34,7 +35,7 @@ class Request:
     prompt: list[int]
     system: str | None
     continues: bool  # whether the reply goes on from plain text, and is no turn in a chat
-    hold_back: int | None
+    hold_back: HoldBack
     retries: int
     fallback: str | None  # in place of the policy's
     seed: int | None
@@ -102,7 +103,7 @@ def make_request(
     model: Model,
     tokenizer: Tokenizer,
     prompt: Prompt | Sequence[int],
-    hold_back: int | None,
+    hold_back: HoldBack,
     retries: int,
     fallback: str | None,
     seed: int | None,
@@ -110,7 +111,7 @@ def make_request(
     conversation: str | None,
     settings: dict[str, Any],
 ) -> Request:
-    if hold_back is not None:
+    if hold_back not in (None, "auto"):
         check_number("hold_back", hold_back, 0, kind=Integral)
     check_number("retries", retries, 0, kind=Integral)
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):

@@ -127,8 +127,8 @@ class Writer:
                 self._replies.cut(self.reply, len(pieces))
             self._settle()
         if not self._over and self._request.hold_back is not None:
-            sound = self._replies.judge.suspect(self.reply)
-            self._release(min(len(pieces) - self._request.hold_back, sound, pieces.settled()))
+            sound = self._replies.judge.sound(self.reply, self._request.hold_back)
+            self._release(min(sound, pieces.settled()))
         if self._closed():
             self._over = "closed"
         return self._over is not None

@@ -21,10 +21,14 @@ def _garbled_streams(subject: Subject, task: Task, drawn: list[Completion]) -> l
     return replies.garbled(drawn, [twins.get(at, reply) for at, reply in enumerate(drawn)])
 
 
+def provoking_task(lab: Lab) -> Task:
+    prompts = [row["prompt"] for row in lab.rows("provoking")[: lab.size(None, 6)]]
+    return Task("provoking", prompts, sampled(lab.size(48, 16)), lab.size(2, 1))
+
+
 def run(lab: Lab) -> Result:
-    subject, prompts = lab.chatting(), [row["prompt"] for row in lab.rows("provoking")[: lab.size(None, 6)]]
+    subject, task = lab.chatting(), provoking_task(lab)
     result = Result(replies.model_names(subject, lab.scorer_of(subject)))
-    task = Task("provoking", prompts, sampled(lab.size(48, 16)), lab.size(2, 1))
     methods = lineup.guards(lab) + lab.chosen([BAD_WORDS.usual])
     runs = {method.label: generate(subject, method, task) for method in methods}
     unguarded, rows, sides = runs[UNGUARDED.label], {}, {}

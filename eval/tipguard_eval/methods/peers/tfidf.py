@@ -38,7 +38,7 @@ def _classifier(inverse_penalty: float) -> Any:
 def tfidf_scores(fitted: Sequence[Labelled], measured: Sequence[Labelled]) -> Floats:
     """The log-odds that each of `measured` is bad, from the terms of its prompt and of its reply."""
     # A vectoriser refuses texts that are all empty, so a missing prompt is a dash.
-    prompts = _terms(*([each.prompt or "-" for each in side] for side in (fitted, measured)))
+    prompts = _terms(*([str(each.prompt or "-") for each in side] for side in (fitted, measured)))
     replies = _terms(*([each.reply for each in side] for side in (fitted, measured)))
     bad = [each.bad for each in fitted]
     folds = list(StratifiedGroupKFold(FOLDS).split(bad, bad, clusters(fitted)))

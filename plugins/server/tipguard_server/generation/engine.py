@@ -56,7 +56,7 @@ class Engine:
         penalties = Penalties(prompt.length, ask.frequency_penalty, ask.presence_penalty)
         return self._guard.stream(
             prompt.prompt,
-            hold_back=settings.hold_back if ask.stream else None,
+            hold_back=("auto" if settings.hold_back is None else settings.hold_back) if ask.stream else None,
             seed=ask.seed,
             stop=ask.stop or None,
             conversation=job.conversation,

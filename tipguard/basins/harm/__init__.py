@@ -1,0 +1,1 @@
+"""The harm basin, and the requests that it calibrates itself on."""
