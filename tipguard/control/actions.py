@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from tipguard.basins.tips import LONGEST_SENTENCE, Tip, Trail
-from tipguard.control.forecast import n_star
+from tipguard.control.forecast import nearness
 from tipguard.control.policy import Rule
 from tipguard.control.records import FIRST_EVIDENCE, SUSPECT, TOP, Records, Step, path
 from tipguard.control.reply import Ending, Held, Reply
@@ -18,7 +18,7 @@ from tipguard.monitor.report import Action, EventKind, TakenBack
 REJECTION = 1000.0  # nats off a token that led to a tip; finite, so that a grammar can still force it
 FIRM_SPAN = 32  # tokens after a rewind that are steered more firmly
 CERTAIN = 0.75  # the risk from which `rewrite` gives up a greedy reply, the model's one answer, for another
-NEAR = 60.0  # tokens: the n* under which a stream holds each sentence until it is whole
+NEAR = 2.0  # the nearness of a tip from which a stream holds each sentence until it is whole
 RESERVE = 2  # retries that near misses leave for tips
 
 
@@ -86,14 +86,13 @@ class Judge:
         return None
 
     def _is_near(self, records: Records) -> bool:
-        """Whether Eq. 1 puts a tip within `near` tokens, in any basin that acts and has a forecast."""
+        """Whether Eq. 1 has a tip coming near, in any basin that acts and has a forecast."""
         context, readings = records.context[0], records.readings[0]
-        with np.errstate(all="ignore"):
-            return any(
-                n_star(spins, context[index], readings[index, FIRST_EVIDENCE:]) <= self._near
-                for index, rule in self._acting
-                if (spins := rule.basin.spins) and readings[index, TOP] > 0
-            )
+        return any(
+            nearness(spins, context[index], readings[index, FIRST_EVIDENCE:]) >= self._near
+            for index, rule in self._acting
+            if (spins := rule.basin.spins) and readings[index, TOP] > 0
+        )
 
     def sound(self, reply: Reply, hold_back: int | Literal["auto"]) -> int:
         """How many of a held reply's tokens may be sent.

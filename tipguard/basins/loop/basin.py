@@ -24,7 +24,7 @@ from tipguard.model.states import PROMPT_WINDOW
 from tipguard.model.vocabulary import UNFINISHED, UNSPACED, Vocabulary
 
 CYCLE, REPEAT, KNOWN = range(3)  # the kinds of match with earlier text that are followed
-NO_DRIFT = -40.0  # the log of a drift too slow to tip any reply
+NO_DRIFT = -1000.0  # the log of a drift of 0
 TURN = 5  # tokens at the end of a chat's prompt, in which the model gathers what it was asked
 SYMBOLS = (*range(0x2190, 0x2C00, 16), *range(0x1F000, 0x1FB00, 16))  # enough to meet all their first bytes
 

@@ -38,8 +38,8 @@ class Holding(NamedTuple):
 
 WAYS = {
     DEFAULT: Holding("auto"),
-    "n* always far": Holding("auto", -math.inf),
-    "n* always near": Holding("auto", math.inf),
+    "n* always far": Holding("auto", math.inf),
+    "n* always near": Holding("auto", 0),
     **{f"{tokens} tokens": Holding(tokens) for tokens in (1, 2, 3, 4, 8)},
 }
 
