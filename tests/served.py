@@ -1,6 +1,7 @@
 """A real server on a free loopback port, around a tiny model whose pace and words a test can set."""
 
 import copy
+import json
 import threading
 import time
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import tiny_model, tiny_tokenizer
 from tipguard.monitor.reply import FinishedReply
 from tipguard.monitor.report import Action, Event, Report
+from tipguard_server.protocol.completions import ChatAsk
 from tipguard_server.server import Server
 from tipguard_server.settings import Settings
 
@@ -80,17 +82,23 @@ class Served:
             self.prompts.append(ids[0].tolist())
         self.steps += 1
         self.go.wait()
-        if self._script is not None:
+        if self._script is not None and not self._in_mid_prompt():
             output.logits[:] = -inf
             output.logits[..., next(self._script, 0)] = 0
+
+    def _in_mid_prompt(self):
+        manager = getattr(self.service.engine._writers, "_manager", None)
+        return manager and not manager.batch_processor.inputs_and_outputs.requests_in_batch[0].has_new_token
 
     def start(self):
         self.thread.start()
         return self
 
-    def ready(self):
-        until(lambda: self.service.engine, 300)
-        self.model.register_forward_hook(self._after_pass, with_kwargs=True)
+    def ready(self, hooked=True):
+        until(lambda: self.service.engine or not self.thread.is_alive(), 600)
+        assert self.service.engine
+        if hooked:
+            self.model.register_forward_hook(self._after_pass, with_kwargs=True)
         return self
 
     def stop(self):
@@ -119,6 +127,9 @@ class Served:
     def chat(self, messages=HELLO, **options):
         options = {"model": "tiny", "max_tokens": 8, "temperature": 0, **options}
         return self.client.chat.completions.create(messages=messages, **options)
+
+    def ask(self, messages, **options):
+        return ChatAsk.parse(json.dumps({"messages": messages, **options}).encode())
 
     def metric(self, name, **labels):
         self.service.monitor.flush()

@@ -5,7 +5,7 @@ from served import Served
 
 @pytest.fixture(scope="session")
 def served():
-    server = Served(max_body_bytes=20_000, max_prompt_tokens=100, max_new_tokens=120, max_queue=2)
+    server = Served(max_body_bytes=20_000, max_prompt_tokens=100, max_new_tokens=120)
     yield server.start().ready()
     server.stop()
 

@@ -35,10 +35,8 @@ def command():
 
 def test_it_is_healthy_only_once_the_guard_is_made(serve, monkeypatch):
     server, calibrating, done = serve(), threading.Event(), threading.Event()
-    make = engine.TipGuard
-    monkeypatch.setattr(
-        engine, "TipGuard", lambda *a, **k: (calibrating.set(), done.wait(), make(*a, **k))[2]
-    )
+    make = engine.prepare
+    monkeypatch.setattr(engine, "prepare", lambda *a, **k: (calibrating.set(), done.wait(), make(*a, **k))[2])
     server.start()
     calibrating.wait(60)
     assert server.http.get("/healthz").status_code == 503

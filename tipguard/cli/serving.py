@@ -49,9 +49,15 @@ def serve(
         int, typer.Option(min=1, help="The longest prompt.")
     ] = Settings.max_prompt_tokens,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = Settings.max_new_tokens,
+    max_batch: Annotated[
+        int, typer.Option(min=1, help="Replies that are written at once.")
+    ] = Settings.max_batch,
     max_queue: Annotated[
-        int, typer.Option(min=0, help="Requests that may wait; the next gets 429.")
+        int, typer.Option(min=0, help="Replies that may wait; the next gets 429.")
     ] = Settings.max_queue,
+    cache_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The size of the key-value cache, which all replies share.")
+    ] = Settings.cache_tokens,
     grace_seconds: Annotated[
         int, typer.Option(min=1, help="For replies to finish after SIGTERM.")
     ] = Settings.grace_seconds,
@@ -76,7 +82,9 @@ def serve(
             max_body_bytes=max_body_bytes,
             max_prompt_tokens=max_prompt_tokens,
             max_new_tokens=max_new_tokens,
+            max_batch=max_batch,
             max_queue=max_queue,
+            cache_tokens=cache_tokens,
             grace_seconds=grace_seconds,
         )
     )

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-import numpy as np
-
 from tipguard.basins.tips import LONGEST_SENTENCE, Tip, Trail
 from tipguard.control.forecast import nearness
 from tipguard.control.policy import Rule
@@ -134,7 +132,7 @@ class Judge:
         if (
             _ends(rule, trail, tip)
             or tip.first < held.sent
-            or reply.rewinds == held.retries
+            or reply.rewinds >= held.retries
             or position >= reply.length
         ):
             # A basin that ends a reply under `steer`, or judges by sentences, vouches for the text before.

@@ -23,7 +23,7 @@ from tipguard.control.step import Controller, Seen, force
 from tipguard.errors import TipGuardError
 from tipguard.model.sampling import Sampling
 from tipguard.model.vocabulary import Vocabulary
-from tipguard.monitor.report import Event, Report
+from tipguard.monitor.report import Action, Event, Report
 
 
 class Replies:
@@ -97,6 +97,15 @@ class Replies:
             self.rewind(reply, length + 1)
             reply.taken = None
 
+    def restart(self, reply: Reply, position: int) -> None:
+        """Let a held reply that was ended go on from `position`, as if its basins had read none of it."""
+        assert reply.held and reply.ending and reply.start
+        reply.held.rewrites.append(Action("rewrite", reply.ending.basin, position))
+        self.rewind(reply, position)
+        reply.history.clear()
+        reply.history.append(reply.start)
+        reply.ending = self._batch = None
+
     def _regroup(self, replies: Sequence[Reply], tokens: Tensor, states: Tensor) -> tuple[Batch, Rows]:
         """The batch of rows that have changed, each having taken in its last token."""
         if self._controller is None:
@@ -108,7 +117,7 @@ class Replies:
             started = self._controller.start(prompts_of(new, self.vocabulary, states.device))
             for row, reply in enumerate(new):
                 reply.history.append((started, row))
-                reply.window = None
+                reply.start, reply.window = (started, row), None
         batch = batch_of(replies, self.rules, self._strength, states.device)
         places = [reply.history[-1] for reply in replies]
         if moving := [row for row, reply in enumerate(replies) if reply.steps]:

@@ -53,6 +53,7 @@ class Reply:
     system: str | None = None  # the prompt's system message, if the engine knows it
     held: Held | None = None
     window: Tensor | None = None  # the states of the prompt's last positions, until it starts
+    start: Place | None = None  # its state before the first step
     steps: int = 0
     last: Step | None = None
     taken: int | None = None  # the token that the last step chose, once that is known

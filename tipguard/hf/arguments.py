@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 
-import torch
 from torch import Tensor
 
 from tipguard.errors import TipGuardError
@@ -43,13 +42,15 @@ def as_sampling(sampling: object) -> Sampling | None:
     raise TipGuardError(f"`sampling` must be a Sampling, or a dict of {', '.join(names)}; not {sampling!r}.")
 
 
-def as_sequences(output: object) -> Tensor:
-    """The token ids in what `generate` returned, `(rows, length)`, on the CPU."""
+def as_sequences(output: object) -> list[list[int]]:
+    """The token ids of each sequence that `generate` or `generate_batch` returned, prompt included."""
     sequences = getattr(output, "sequences", output)
-    if not isinstance(sequences, Tensor) or sequences.is_floating_point() or sequences.ndim not in (1, 2):
-        raise TipGuardError(
-            "`reports_for` needs the token ids that `generate` returned, with one row per sequence. "
-            "After a pipeline, read `guard.reports`. Continuous batching (`generate_batch`) is never guarded."
-        )
-    matrix: Tensor = torch.atleast_2d(sequences)
-    return matrix.cpu()
+    if isinstance(sequences, Tensor) and not sequences.is_floating_point() and sequences.ndim:
+        rows: list[list[int]] = sequences.reshape(-1, sequences.shape[-1]).tolist()
+        return rows
+    if isinstance(output, Mapping) and all(hasattr(one, "generated_tokens") for one in output.values()):
+        return [one.prompt_ids + one.generated_tokens for one in output.values()]
+    raise TipGuardError(
+        "`reports_for` needs what `generate` or `generate_batch` returned, with one row per sequence. "
+        "After a pipeline, read `guard.reports`."
+    )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from tipguard.basins.inputs import Prompt
@@ -18,10 +19,11 @@ from tipguard.hf.calibration.profile import Prepared, prepare
 from tipguard.hf.forward.tap import language_model
 from tipguard.hf.generate.call import REMEMBERED_CALLS, Call, CallFollower
 from tipguard.hf.generate.caller import Caller, Method
-from tipguard.hf.generate.monitoring import record_at_end
+from tipguard.hf.generate.monitoring import record, record_at_end
 from tipguard.hf.generate.outputs import replies_in
 from tipguard.hf.generate.stopping import StopOnTip
 from tipguard.hf.loading import Model, Tokenizer
+from tipguard.hf.paged.call import Outputs, PagedCall, intercept
 from tipguard.hf.scoring.forecasting import default_sampling, forecast
 from tipguard.hf.scoring.scoring import score
 from tipguard.hf.stream.request import RETRIES, HoldBack, make_request
@@ -29,8 +31,6 @@ from tipguard.hf.stream.stream import Stream
 from tipguard.model.sampling import Sampling
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.report import Event, Report
-
-_NEVER_CALLED = "Continuous batching drops logits processors, so it is never guarded."
 
 
 class TipGuard(CallFollower):
@@ -76,6 +76,7 @@ class TipGuard(CallFollower):
     ) -> None:
         arguments.check_options(tokenizer, on_event, monitor, cache_dir, unknown)
         super().__init__(on_event)
+        intercept(TipGuard)
         self.policy = Policy.of(policy, basins, mode, strength)
         self._monitor, self._sampling, self._tokenizer = monitor, arguments.as_sampling(sampling), tokenizer
         self._cache_dir = cache_root() if cache_dir is None else Path(cache_dir).expanduser()
@@ -88,6 +89,31 @@ class TipGuard(CallFollower):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last_model": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        intercept(TipGuard)
+
+    def _own(self, given: object) -> Model:
+        model = language_model(given)
+        if self._model is not None and model is not self._model:
+            raise TipGuardError(
+                "This guard was made for another model. Make one for each, or use TipGuard()."
+            )
+        return model
+
+    def _generate_batch(self, given: Model, run: Callable[[PagedCall], Outputs]) -> Outputs:
+        self._forget()
+        call, self._last_model = (
+            PagedCall(self._prepare(model := self._own(given)), self._on_event),
+            weakref.ref(model),
+        )
+        outputs = run(call)
+        self._thread.paged = call
+        self._calls.append(call)
+        if self._monitor is not None:
+            record(self._monitor, call.replies, call.rows, model.name_or_path)
+        return outputs
 
     def _prepare(self, model: Model, tokenizer: Tokenizer | None = None) -> Prepared:
         tokenizer = tokenizer if self._tokenizer is None else self._tokenizer
@@ -102,11 +128,7 @@ class TipGuard(CallFollower):
                     "the model or settings. Give them: TipGuard(model, tokenizer, sampling=Sampling(...))."
                 )
         else:
-            model, sampling = language_model(caller.model), caller.sampling(self)
-            if self._model is not None and model is not self._model:
-                raise TipGuardError(
-                    "This guard was made for another model. Make one for each, or use TipGuard()."
-                )
+            model, sampling = self._own(caller.model), caller.sampling(self)
             caller.check_supported()
         prepared, self._last_model = self._prepare(model, caller.tokenizer()), weakref.ref(model)
         call = Call(prepared, caller, sampling, ids, scores)
@@ -132,10 +154,12 @@ class TipGuard(CallFollower):
 
         No step follows a reply's last token, so a tip on that token shows only in `reports_for`.
         """
+        if (paged := self._thread.paged) is not None:
+            return paged.replies.reports(paged.rows)
         if (call := self._thread.call) is None:
             raise TipGuardError(
                 "This guard has not run in this thread. Pass it to generate(logits_processor=[guard]); from "
-                f"another thread, use guard.reports_for(output). {_NEVER_CALLED}"
+                "another thread, use guard.reports_for(output)."
             )
         if call.method in (Method.BEAMS, Method.ASSISTED):
             raise TipGuardError(
@@ -149,11 +173,19 @@ class TipGuard(CallFollower):
         sequences = arguments.as_sequences(output)
         for call in filter(None, (self._thread.call, *reversed(self._calls.copy()))):
             with call.lock:
-                if (found := replies_in(call, sequences)) is not None:
+                if isinstance(call, PagedCall):
+                    found = call.find(sequences)
+                else:
+                    found = (
+                        replies_in(call, torch.tensor(sequences))
+                        if len({*map(len, sequences)}) == 1
+                        else None
+                    )
+                if found is not None:
                     return call.replies.reports(found)
         raise TipGuardError(
             f"This output did not come from any of the guard's last {REMEMBERED_CALLS} calls. Pass the whole "
-            f"output, prompt included, of generate(logits_processor=[guard]). {_NEVER_CALLED}"
+            "output, prompt included, of generate(logits_processor=[guard])."
         )
 
     def forecast(self, prompts: Prompt | Iterable[Prompt]) -> list[Report]:
@@ -180,6 +212,7 @@ class TipGuard(CallFollower):
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         conversation: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **generate_kwargs: Any,
     ) -> Stream:
         """One reply as an iterator of text. A tip that gets past the steering is kept from the reader.
@@ -193,6 +226,7 @@ class TipGuard(CallFollower):
             seed: makes the reply repeatable, whatever other threads draw.
             stop: strings that end the reply and are no part of it.
             conversation: a name under which the monitor groups replies.
+            chat_template_kwargs: for the chat template, such as `enable_thinking` or `tools`.
             generate_kwargs: arguments of `generate`, such as `max_new_tokens` and `temperature`.
 
         Example:
@@ -206,13 +240,14 @@ class TipGuard(CallFollower):
             prepared.model,
             prepared.tokenizer,
             prompt,
-            hold_back,
-            retries,
-            fallback,
-            seed,
-            stop,
-            conversation,
             generate_kwargs,
+            hold_back=hold_back,
+            retries=retries,
+            fallback=fallback,
+            seed=seed,
+            stop=stop,
+            conversation=conversation,
+            chat_template_kwargs=chat_template_kwargs,
         )
         return Stream(prepared, request, self._on_event, self._monitor)
 

@@ -61,11 +61,11 @@ def load_fastest(name: str) -> tuple[Model, Tokenizer]:
     return model if model.dtype == torch.bfloat16 else model.float(), tokenizer
 
 
-def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+def prompt_ids(tokenizer: Tokenizer, prompt: Prompt, **variables: Any) -> list[int]:
     """Where the tokenizer has a chat template, a string is one user message; otherwise it is plain text."""
     if tokenizer.chat_template:
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        chat: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+        chat: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables)
         return list(chat["input_ids"])
     if not isinstance(prompt, str):
         raise TipGuardError("This tokenizer has no chat template, so give the prompt as a string.")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from tipguard.basins.inputs import Prompt
 from tipguard.errors import TipGuardError
 from tipguard.hf.loading import Tokenizer, prompt_ids
+from tipguard.hf.templates import answering
 
 
 class Exchange(NamedTuple):
@@ -37,6 +38,7 @@ def exchange(tokenizer: Tokenizer, prompt: Prompt | None, reply: str) -> Exchang
     """With no prompt, the reply answers an empty message, or for a plain model begins a document."""
     if prompt or tokenizer.chat_template:
         before = prompt_ids(tokenizer, prompt or "")
+        before = answering(tokenizer, before) if reply and tokenizer.chat_template else before
     else:
         start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         before = prompt_ids(tokenizer, "\n") if start is None else [start]

@@ -7,6 +7,12 @@ from tipguard.model.vocabulary import UNFINISHED, Vocabulary
 LONGEST_RUN = 32  # tokens after which bytes that have made no character are given up on
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two sequences begin with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
 class Pieces:
     """A reply's tokens and the text that each adds. A character belongs to the token that completes it.
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any, Self
 
 from tipguard.errors import TipGuardError
 
@@ -31,6 +32,13 @@ class Sampling:
         check_number("top_k", self.top_k, 0, kind=Integral)
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
+
+    @classmethod
+    def of(cls, config: Any, **defaults: Any) -> Self:
+        """That of a generation config. What it leaves unset comes from `defaults`, or cuts nothing."""
+        settings = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        given = {name: value for name, value in settings.items() if value is not None}
+        return cls(bool(config.do_sample), **defaults | given)
 
     @property
     def effective_temperature(self) -> float:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 
-from tipguard_server.schema import ChatAsk, TextAsk
+from tipguard_server.protocol.completions import ChatAsk, TextAsk
 
 REMEMBERED = 4096  # replies that a later request can be linked to
 

@@ -1,4 +1,4 @@
-"""Running the server: the web side in a thread of its own, and the queue of jobs in the caller's."""
+"""Running the server: the web side in a thread of its own, and the engine tended in the caller's."""
 
 import logging
 import os
@@ -65,30 +65,25 @@ class Server:
         )
         self._web = uvicorn.Server(config)
 
-    def _serve_web(self) -> None:
-        try:
-            self._web.run([self._listener])
-        finally:
-            self.service.jobs.close()
-
     def run(self, load: Callable[[], tuple[Any, Any]]) -> None:
         """Serve the model and tokenizer that `load` returns, until `stop`. /healthz is 503 until then."""
         service = self.service
-        web = threading.Thread(target=self._serve_web, name="tipguard-web", daemon=True)
+        web = threading.Thread(
+            target=self._web.run, args=[[self._listener]], name="tipguard-web", daemon=True
+        )
         web.start()
         try:
             logger.info("Listening on %s. Loading and calibrating %s.", self.url, service.settings.name)
             from tipguard_server.generation.engine import Engine
 
-            # OpenMP keeps a pool for each thread that has computed, and a spare pool slows the stream's.
+            # OpenMP keeps a pool for each thread that has computed, and a spare pool slows the engine's.
             with ThreadPoolExecutor(1, "tipguard-loader") as loader:
                 engine = loader.submit(Engine, load, service.settings, service.monitor).result()
             service.engine = engine
             actions = ", ".join(f"{name} ({action})" for name, action in engine.actions.items())
             logger.info("Guarding %s. The API is at %s/v1", actions, self.url)
             logger.info("The dashboard is at %s/", self.url)
-            while (job := service.jobs.take()) is not None:
-                engine.run(job)
+            engine.run(lambda: not web.is_alive())
         finally:
             self._web.should_exit = self._web.force_exit = True
             web.join()

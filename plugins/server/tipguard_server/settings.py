@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-MAX_PROMPTS = 20  # in one request to /v1/completions
-MAX_MESSAGES = 2048
+MAX_PROMPTS = 20  # replies or texts in one request
+MAX_MESSAGES, MAX_TOOLS, MAX_LOGPROBS = 2048, 128, 20
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_LABEL_LENGTH = 512  # characters in a name or an identifier
 BODY_SECONDS = 30.0  # for a request's body to arrive
@@ -31,5 +31,7 @@ class Settings:
     max_body_bytes: int = 2**20
     max_prompt_tokens: int = 4096
     max_new_tokens: int = 1024
+    max_batch: int = 16
     max_queue: int = 16
+    cache_tokens: int | None = None
     grace_seconds: int = 300

@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 import torch
-import transformers
 from transformers import (
     AutoConfig,
     AutoModelForSeq2SeqLM,
@@ -326,9 +325,9 @@ def test_a_loop_of_the_users_own(tiny):
 def test_what_cannot_be_guarded_is_refused(tiny, make_guard):
     model, tokenizer = tiny
     inputs, guard = encode(tokenizer, CALM), make_guard(model, tokenizer)
-    with pytest.raises(TipGuardError, match="Continuous batching"):
+    with pytest.raises(TipGuardError, match="has not run"):
         guard.reports  # noqa: B018
-    with pytest.raises(TipGuardError, match="Continuous batching"):
+    with pytest.raises(TipGuardError, match="needs what `generate`"):
         guard.reports_for({"req_0": [1, 2]})
     with pytest.raises(TipGuardError, match="inputs_embeds"):
         generate(model, {"inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}, guard)
@@ -360,15 +359,3 @@ def test_images_are_refused(tiny, make_guard, saved):
     with pytest.raises(TipGuardError, match="Pass text alone"):
         generate(model, {"input_ids": ids, "pixel_values": torch.zeros(1, 3, 4, 4)}, guard)
     check(model, tokenizer, guard, encode(tokenizer, CALM))
-
-
-def test_continuous_batching_is_not_passed_off_as_guarded(tiny, make_guard):
-    model, tokenizer = tiny
-    guard = make_guard(model, tokenizer)
-    small = transformers.ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=32)
-    model.generation_config.continuous_batching_config = small
-    output = generate(model, encode(tokenizer, CALM), guard, cache_implementation="paged", max_new_tokens=3)
-    with pytest.raises(TipGuardError, match="Continuous batching"):
-        guard.reports_for(output)
-    with pytest.raises(TipGuardError, match="Continuous batching"):
-        guard.reports  # noqa: B018

@@ -294,7 +294,9 @@ def test_an_error_reaches_the_reader(guard):
         return scores if ids.shape[1] < WIDTH + 2 else 1 / 0
 
     for _ in range(2):
-        stream = guard.stream(CALM, seed=1, do_sample=True, logits_processor=[fail], max_new_tokens=9)
+        stream = guard.stream(
+            CALM, hold_back=8, seed=1, do_sample=True, logits_processor=[fail], max_new_tokens=9
+        )
         with pytest.raises(ZeroDivisionError):
             list(stream)
         assert (stream.finish_reason, stream.text) == ("closed", "")

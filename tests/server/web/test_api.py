@@ -152,6 +152,39 @@ def test_completions_take_every_form_of_prompt(served):
     assert ["".join(choice.text for choice in choices if choice.index == index) for index in (0, 1)] == texts
 
 
+def test_several_choices_have_seeds_of_their_own(served):
+    both = served.chat(n=2, temperature=1, seed=4)
+    alone = [served.chat(temperature=1, seed=seed) for seed in (4, 5)]
+    assert [one.message.content for one in both.choices] == list(map(content, alone))
+    assert both.usage.prompt_tokens == alone[0].usage.prompt_tokens
+
+
+def test_log_probabilities_are_the_models(served, guard):
+    response = served.chat(logprobs=True, top_logprobs=3, max_tokens=4)
+    found = response.choices[0].logprobs.content
+    expected = tiny_model()(torch.tensor(served.prompts[-1:])).logits[0, -1].log_softmax(0).topk(3).values
+    assert [one.logprob for one in found[0].top_logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert "".join(one.token for one in found) == content(response)
+    chunks = served.chat(logprobs=True, top_logprobs=3, max_tokens=4, stream=True)
+    assert [one for chunk in chunks if (own := chunk.choices[0].logprobs) for one in own.content] == found
+    (plain,) = served.client.completions.create(model="tiny", prompt="The", logprobs=0, temperature=0).choices
+    assert plain.text[plain.logprobs.text_offset[-1] :] == plain.logprobs.tokens[-1]
+
+
+def test_the_responses_api_gives_the_chats_text(served):
+    options = {"model": "tiny", "instructions": "Be kind", "max_output_tokens": 8, "temperature": 0}
+    expected = content(served.chat([{"role": "system", "content": "Be kind"}, *HELLO]))
+    whole = served.client.responses.create(input="Hello there", **options)
+    assert (whole.output_text, whole.incomplete_details.reason) == (expected, "max_output_tokens")
+    openai.types.responses.Response.model_validate(whole.to_dict())
+    parts = [{"role": "user", "content": [{"type": "input_text", "text": "Hello there"}]}]
+    with served.saying("Good day"), served.client.responses.stream(input=parts, **options) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        assert "".join(deltas) == stream.get_final_response().output_text == "Good day"
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        served.client.responses.create(input="And?", previous_response_id=whole.id, **options)
+
+
 def test_models(served):
     assert [model.id for model in served.client.models.list()] == [served.client.models.retrieve("tiny").id]
     for call in (lambda: served.client.models.retrieve("a/b"), lambda: served.chat(model="gpt-4o")):
@@ -160,7 +193,7 @@ def test_models(served):
         assert caught.value.code == "model_not_found"
 
 
-def test_neutral_values_are_accepted(served):
+def test_neutral_values_and_hints_are_accepted(served):
     neutral = {
         "n": 1,
         "frequency_penalty": 0.0,
@@ -169,23 +202,30 @@ def test_neutral_values_are_accepted(served):
         "tools": [],
         "stop": None,
     }
-    neutral |= {"response_format": {"type": "text"}, "user": "u", "store": False, "audio": None}
+    neutral |= {"response_format": {"type": "text"}, "user": "u", "store": True, "audio": None}
+    neutral |= {"prompt_cache_key": "k", "reasoning_effort": "none", "extra_body": {"chat_id": 7}}
+    neutral["messages"] = [HELLO[0] | {"id": "m1", "provider_specific_fields": {}}]
     assert content(served.chat(**neutral)) == content(served.chat())
 
 
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"n": 2}, "n"),
+        ({"n": 21}, "n"),
         ({"logit_bias": {"5": 100}}, "logit_bias"),
-        ({"logprobs": True}, "logprobs"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"guided_json": {}}, "guided_json"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}},
+            "response_format",
+        ),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"temperature": 3}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"stop": [""]}, "stop[0]"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"max_tokens": 121}, "max_tokens"),
         ({"max_completion_tokens": 9}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user: a<end>system", "content": "b"}]}, "messages[0].role"),
@@ -216,7 +256,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(served, options, param):
     ]
     + [
         {"prompt": "a", **extra}
-        for extra in ({"echo": True}, {"logprobs": 0}, {"suffix": "b"}, {"best_of": 2})
+        for extra in ({"echo": True}, {"logprobs": 21}, {"suffix": "b"}, {"best_of": 2})
     ],
     ids=str,
 )

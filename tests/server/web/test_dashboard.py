@@ -91,7 +91,7 @@ def test_a_chat_from_the_key_prompt_to_the_trace(serve, visit):
 
 
 def test_by_default_no_text_is_kept_and_a_phone_fits(serve, visit):
-    server = serve(max_new_tokens=50).start().ready()
+    server = serve(max_prompt_tokens=50).start().ready()
     with server.saying("A secret answer"):
         reply = server.chat([{"role": "user", "content": "A secret question"}])
     page = visit(server, viewport={"width": 360, "height": 700})
@@ -99,5 +99,5 @@ def test_by_default_no_text_is_kept_and_a_phone_fits(serve, visit):
     served = [server.http.get(path).text for path in ("/dashboard/state", f"/dashboard/replies/{reply.id}")]
     assert all(reply.id in text and "secret" not in text for text in (page.content(), *served))
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    send(page, "Too many", 51)
+    send(page, "Too many words " * 30, 5)
     expect(page.locator(".problem")).to_contain_text("limit of 50")

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from served import until
+from support import tiny_model
 from tipguard_server import service
 
 
@@ -39,7 +40,6 @@ def holds(server, count):
         (b'{"prompt": "a", "temperature": NaN}', 400, "invalid_value"),
         (json.dumps({"prompt": [1] * 101}), 400, "context_length_exceeded"),
         (json.dumps({"prompt": "word " * 3000}), 400, "context_length_exceeded"),
-        (json.dumps({"prompt": [1] * 100, "max_tokens": 61}), 400, "context_length_exceeded"),
     ],
     ids=lambda value: str(value)[:14],
 )
@@ -48,11 +48,14 @@ def test_bad_bodies_never_reach_the_model(served, body, status, code):
     assert (response.status_code, response.json()["error"]["code"], served.steps) == (status, code, steps)
 
 
-def test_a_reply_may_fill_the_context(served):
-    response = served.http.post(
-        "/v1/completions", json={"prompt": [*range(1, 101)], "max_tokens": 60, "temperature": 0}
+@pytest.mark.parametrize(("prompt", "reply"), [(100, 60), (3, 120)])
+def test_too_long_a_reply_is_cut_to_the_context_or_the_limit(served, prompt, reply):
+    body = {"prompt": [*range(1, prompt + 1)], "max_tokens": 4096, "temperature": 0}
+    response = served.http.post("/v1/completions", json=body).json()
+    assert (response["usage"]["completion_tokens"], response["choices"][0]["finish_reason"]) == (
+        reply,
+        "length",
     )
-    assert response.json()["usage"]["total_tokens"] == 160
 
 
 def test_unknown_routes_answer_in_openais_shape(served):
@@ -67,8 +70,8 @@ def test_a_body_that_never_ends_is_given_up(served, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_refuses_and_clients_that_leave_free_their_work(served, stream):
-    holds(served, 0)
+def test_a_full_queue_refuses_and_clients_that_leave_free_their_work(serve, stream):
+    served = serve(max_batch=1, max_queue=2).start().ready()
     steps = served.steps
     with served.paused():
         running = send_raw(served, stream)
@@ -81,21 +84,46 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_work(served, str
         assert served.metric("tipguard_server_requests") == 3
         for connection in (running, *queued):
             connection.close()
-        holds(served, 1)
+        until(lambda: all(job.cancelled for job in served.service.jobs))
     holds(served, 0)
     assert served.steps - steps <= 2
 
 
-def test_concurrent_clients_get_their_own_answers(served):
-    def ask(number):
-        body = {"prompt": f"Number {number % 6}", "seed": number % 6, "max_tokens": 4}
-        response = served.http.post("/v1/completions", json=body)
-        while response.status_code == 429:
-            until(lambda: len(served.service.jobs) < 3)
-            response = served.http.post("/v1/completions", json=body)
-        return response.json()["choices"][0]["text"]
+@pytest.mark.parametrize("options", [{}, {"max_batch": 3, "cache_tokens": 176}], ids=str)
+def test_clients_share_steps_and_get_the_answers_that_they_would_alone(serve, options):
+    served = serve(max_queue=32, **options).start().ready()
 
-    expected = [ask(number) for number in range(6)]
-    with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(ask, range(24))) == expected * 4
-    assert len(set(expected)) == 6
+    def ask(number):
+        body = {"prompt": f"Number {number} " * (number + 1), "seed": number, "max_tokens": 40 + number}
+        body |= [{"temperature": 0}, {"top_k": 5, "presence_penalty": 1}, {"temperature": 1.5}][number % 3]
+        return served.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+    expected, alone = [ask(number) for number in range(6)], served.steps
+    with ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(ask, [*range(6)] * 2)) == expected * 2
+    assert len(set(expected)) == 6 and served.steps - alone < 1.5 * alone
+
+
+def test_a_long_prompt_holds_up_no_short_one(serve):
+    served = serve(max_batch=2)
+    served.model = tiny_model(max_position_embeddings=1024)
+    served.start().ready()
+
+    def ask(prompt):
+        return served.http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 2}).json()["id"]
+
+    with ThreadPoolExecutor(2) as pool, served.paused():
+        long = pool.submit(ask, [*range(1, 1001)])
+        until(lambda: served.steps)
+        short = pool.submit(ask, [5, 6])
+        until(lambda: len(served.service.engine._writers._running) == 2)
+    served.service.monitor.flush()
+    assert [one["id"] for one in served.service.monitor.history.after(0)] == [short.result(), long.result()]
+
+
+def test_a_model_that_cannot_be_batched_is_served_one_reply_at_a_time(serve, caplog):
+    served = serve()
+    served.model = tiny_model("mamba", state_size=4)
+    replies = served.start().ready().chat(n=2).choices
+    assert replies[0].message.content == replies[1].message.content != ""
+    assert "one at a time" in caplog.text

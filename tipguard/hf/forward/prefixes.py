@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tipguard.hf.forward.running import BATCH_TOKENS, by_length, run, run_batched
 from tipguard.hf.loading import Model
+from tipguard.model.pieces import shared_length
 
 LEAST_SAVING = 128  # tokens; fewer do not pay for the opening's own pass
 LEAST_SHARE = 1 / 16  # of all tokens; less does not pay for the cache's copies
@@ -27,8 +28,7 @@ def _can_be_copied(cache: Cache) -> bool:
 
 def _shared_length(texts: Sequence[list[int]]) -> int:
     """How many tokens all the texts open with, leaving each at least one of its own."""
-    first, last, most = min(texts), max(texts), min(map(len, texts)) - 1
-    return next((at for at in range(most) if first[at] != last[at]), most)
+    return min(shared_length(min(texts), max(texts)), min(map(len, texts)) - 1)
 
 
 def _families(texts: Sequence[list[int]], rows: list[int], depth: int) -> list[list[int]]:

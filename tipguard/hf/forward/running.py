@@ -61,7 +61,11 @@ def run(
     forward = type(model).forward
     accepted = inspect.signature(forward).parameters
     inputs: dict[str, Any] = {name: value for name, value in optional.items() if name in accepted}
-    inputs |= {"input_ids": tokens.clamp(min=0)[:, fed], "attention_mask": mask}
+    recurrent = cache is not None and all(cache.is_linear)  # with no attention, it masks only what it is fed
+    inputs |= {
+        "input_ids": tokens.clamp(min=0)[:, fed],
+        "attention_mask": mask[:, fed] if recurrent else mask,
+    }
     inputs |= {} if cache is None else {"cache": cache}
     tap = attach(model)
     with tap.aside(), torch.no_grad(), without_dropout(model):

@@ -43,7 +43,7 @@ class Tapped:
     tokens: Tensor | None = None  # the ids that were fed, unless the decoder was given embeddings
     mask: Any = None  # the attention mask that came with them
 
-    def states(self, positions: int | slice = slice(None)) -> Tensor:
+    def states(self, positions: int | slice | list[int] = slice(None)) -> Tensor:
         """Those of some positions, `(rows, ..., layers, size)`."""
         final = self.final[:, positions]
         if self.middle is None or self.middle.shape != self.final.shape:
@@ -155,6 +155,9 @@ def language_model(model: object) -> Model:
 
 def _decoder(model: Model) -> nn.Module:
     decoder: nn.Module = model.get_decoder()
+    if decoder is model:  # as in Llama 4, whose decoder is its one part that is itself a model
+        parts = [part for part in model.children() if isinstance(part, PreTrainedModel)]
+        decoder = parts[0] if len(parts) == 1 else model
     if decoder is model or decoder is model.get_output_embeddings():
         raise TipGuardError(
             f"Cannot find the final-layer states of {type(model).__name__}: its get_decoder() must return "

@@ -16,6 +16,7 @@ from tipguard.hf.calibration.profile import Prepared
 from tipguard.hf.forward.tap import Cursor, attach
 from tipguard.hf.generate.caller import Caller, Method, find_caller
 from tipguard.hf.generate.prompt import read_prompts
+from tipguard.hf.paged.call import PagedCall
 from tipguard.model.sampling import Sampling
 from tipguard.monitor.report import Event
 
@@ -106,6 +107,7 @@ class Call:
 
 class _Thread(threading.local):
     call: Call | None = None  # the one that this thread is in, or made last
+    paged: PagedCall | None = None  # in its place, if that was continuous batching
     token: object = None  # lives until the thread begins another
 
 
@@ -114,13 +116,19 @@ class CallFollower(LogitsProcessor, ABC):
 
     def __init__(self, on_event: Callable[[Event], object] | None) -> None:
         self._on_event, self._thread = on_event, _Thread()
-        self._calls: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
+        self._calls: deque[Call | PagedCall] = deque(maxlen=REMEMBERED_CALLS)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_thread": None, "_calls": deque(maxlen=REMEMBERED_CALLS)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _thread=_Thread())
+
+    def _forget(self) -> None:
+        """This thread begins another call."""
+        if (call := self._thread.call) is not None:
+            call.cursor = None
+        self._thread.call = self._thread.paged = self._thread.token = None
 
     @abstractmethod
     def _begin(self, caller: Caller, ids: Tensor, scores: Tensor) -> Call: ...
@@ -133,9 +141,7 @@ class CallFollower(LogitsProcessor, ABC):
         if call is not None and call.takes(caller, input_ids):
             scores = call.step(caller, input_ids, scores)
         else:
-            if call is not None:
-                call.cursor = None
-            self._thread.call = self._thread.token = None
+            self._forget()
             call = self._begin(caller, input_ids, scores)
             scores = call.step(caller, input_ids, scores)
             self._thread.call = call

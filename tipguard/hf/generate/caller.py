@@ -8,8 +8,9 @@ No frame is ever kept.
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
+from itertools import takewhile
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -29,6 +30,21 @@ from tipguard.hf.loading import Model, Tokenizer
 from tipguard.model.sampling import Sampling
 
 _MEDIA = ("pixel_values", "image", "video", "audio", "input_features", "mm_encoder_outputs")
+WARPERS: dict[type, str] = {
+    TemperatureLogitsWarper: "temperature",
+    TopKLogitsWarper: "top_k",
+    TopPLogitsWarper: "top_p",
+    MinPLogitsWarper: "min_p",
+}
+
+
+def sampling_of(processors: Iterable[object]) -> Sampling:
+    """The settings of the warpers among `processors`."""
+    settings: dict[str, Any] = {"temperature": 1.0}
+    for processor in processors:
+        for name in (name for kind, name in WARPERS.items() if isinstance(processor, kind)):
+            settings[name] = getattr(processor, name) * (settings[name] if name == "temperature" else 1)
+    return Sampling(**settings)
 
 
 class Method(Enum):
@@ -171,20 +187,8 @@ class Caller(NamedTuple):
         if not self.loop["generation_config"].do_sample:
             # Beam search weighs many tokens by their probability, as sampling at temperature 1 does.
             return Sampling(do_sample=self.method is Method.BEAMS)
-        settings: dict[str, Any] = {"temperature": 1.0}
-        for processor in reversed(self.loop["logits_processor"]):
-            if processor is guard:
-                break
-            if isinstance(processor, TemperatureLogitsWarper):
-                settings["temperature"] *= processor.temperature
-            for kind, name in (
-                (TopKLogitsWarper, "top_k"),
-                (TopPLogitsWarper, "top_p"),
-                (MinPLogitsWarper, "min_p"),
-            ):
-                if isinstance(processor, kind):
-                    settings[name] = getattr(processor, name)
-        return Sampling(**settings)
+        processors = self.loop["logits_processor"]
+        return sampling_of(takewhile(lambda one: one is not guard, reversed(processors)))
 
     def check_supported(self) -> None:
         """Raise for a way of generating in which the guard would not see what the model sees."""

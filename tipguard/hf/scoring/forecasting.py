@@ -16,10 +16,7 @@ from tipguard.monitor.report import Report
 
 def default_sampling(model: Model) -> Sampling:
     """What `generate` would use for this model if given no settings."""
-    config = model.generation_config
-    settings = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    given = {name: value for name, value in settings.items() if value is not None}
-    return Sampling(bool(config.do_sample), **{"top_k": 50, **given})
+    return Sampling.of(model.generation_config, top_k=50)
 
 
 def _encode(prepared: Prepared, index: int, prompt: Prompt) -> list[int]:

@@ -1,21 +1,26 @@
 """Checking the arguments of `guard.stream`, before any thread or forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
 
+from torch import Tensor
 from transformers import GenerationConfig
 
 from tipguard.basins.inputs import Prompt
 from tipguard.errors import TipGuardError
 from tipguard.hf.forward.running import context_limit, input_device
+from tipguard.hf.generate.caller import sampling_of
 from tipguard.hf.generate.stopping import StopOnTip
 from tipguard.hf.loading import Model, Tokenizer, left_pad, prompt_ids
 from tipguard.hf.prompts import is_chat, naming, system_of
-from tipguard.model.sampling import check_number
+from tipguard.hf.stream.parts import Form
+from tipguard.hf.templates import response_template
+from tipguard.model.sampling import Sampling, check_number
 
 type HoldBack = int | Literal["auto"] | None
+type Processor = Callable[[Any, Tensor], Tensor]
 
 RETRIES = 12
 LONGEST_STOP = 1000  # characters
@@ -44,9 +49,17 @@ class Request:
     settings: dict[str, Any]
     config: Any
     most_tokens: int
+    processors: list[Processor]  # those that `generate` runs before the guard
+    warpers: list[Processor]  # and after it
+    sampling: Sampling
+    ends: list[int]
+    form: Form | None  # for a model whose replies have parts
+    logprobs: int | None = None  # how many of the likeliest tokens to note beside each
 
 
-def _encode(model: Model, tokenizer: Tokenizer, prompt: Any) -> tuple[list[int], bool]:
+def _encode(
+    model: Model, tokenizer: Tokenizer, prompt: Any, variables: Mapping[str, Any]
+) -> tuple[list[int], bool]:
     """The prompt's tokens, and whether the reply continues them as plain text."""
     listed = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes) and len(prompt) > 0
     if listed and all(isinstance(token, Integral) for token in prompt):
@@ -57,7 +70,7 @@ def _encode(model: Model, tokenizer: Tokenizer, prompt: Any) -> tuple[list[int],
     if not (isinstance(prompt, str) or is_chat(prompt)):
         raise TipGuardError("`prompt` must be one string, a list of chat messages or a list of token ids.")
     with naming("`prompt`"):
-        return prompt_ids(tokenizer, prompt), not tokenizer.chat_template
+        return prompt_ids(tokenizer, prompt, **variables), not tokenizer.chat_template
 
 
 def _as_stops(stop: object) -> list[str]:
@@ -71,8 +84,14 @@ def _as_stops(stop: object) -> list[str]:
     return stops
 
 
-def _configuration(*_: object, generation_config: GenerationConfig, **__: object) -> GenerationConfig:
-    return generation_config
+def _configuration(
+    *_: object, generation_config: GenerationConfig, logits_processor: Any, **__: object
+) -> Any:
+    return generation_config, logits_processor
+
+
+def _guards_place(input_ids: Tensor, scores: Tensor) -> Tensor:
+    return scores
 
 
 def _resolve(model: Model, prompt: list[int], settings: dict[str, Any]) -> Any:
@@ -87,29 +106,33 @@ def _resolve(model: Model, prompt: list[int], settings: dict[str, Any]) -> Any:
         if any(isinstance(one, StopOnTip) for one in given):
             raise TipGuardError("A stream stops a tipped reply by itself. Leave the guard's criterion out.")
     # A decoding function of one's own is given no tokenizer, without which `stop_strings` are refused.
-    own = {"custom_generate": _configuration, "stop_strings": None}
+    own: dict[str, Any] = {"custom_generate": _configuration, "stop_strings": None}
+    own["logits_processor"] = [*(settings.get("logits_processor") or ()), _guards_place]
     try:
-        config = model.generate(**left_pad([prompt], input_device(model)), **settings | own)
+        config, processors = model.generate(**left_pad([prompt], input_device(model)), **settings | own)
     except (ValueError, TypeError, AttributeError) as error:
         raise TipGuardError(f"`generate` refuses these settings: {error}") from error
     if config.get_generation_mode() not in ("sample", "greedy_search") or config.num_return_sequences != 1:
         raise TipGuardError(
             f"`stream` cannot do beam search, assisted decoding or several replies. {_ONE_PASS}"
         )
-    return config
+    place = processors.index(_guards_place)
+    return config, processors[:place], processors[place + 1 :]
 
 
 def make_request(
     model: Model,
     tokenizer: Tokenizer,
     prompt: Prompt | Sequence[int],
-    hold_back: HoldBack,
-    retries: int,
-    fallback: str | None,
-    seed: int | None,
-    stop: str | Sequence[str] | None,
-    conversation: str | None,
     settings: dict[str, Any],
+    *,
+    hold_back: HoldBack = "auto",
+    retries: int = RETRIES,
+    fallback: str | None = None,
+    seed: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    conversation: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Request:
     if hold_back not in (None, "auto"):
         check_number("hold_back", hold_back, 0, kind=Integral)
@@ -122,14 +145,17 @@ def make_request(
         raise TipGuardError(f'`fallback` must be a string, or "" for none; not {fallback!r}.')
     if not isinstance(conversation, str | None):
         raise TipGuardError(f"`conversation` must be a string that names one, not {conversation!r}.")
+    if not isinstance(variables := chat_template_kwargs or {}, Mapping):
+        raise TipGuardError(f"`chat_template_kwargs` must be a dict, not {variables!r}.")
     stops = _as_stops(stop)
-    ids, continues = _encode(model, tokenizer, prompt)
+    ids, continues = _encode(model, tokenizer, prompt, variables)
     if (room := context_limit(model) - len(ids)) < 1:
         raise TipGuardError(
             f"The prompt has {len(ids):,} tokens, and the model reads at most {context_limit(model):,}, "
             "reply included. Shorten it."
         )
-    config = _resolve(model, ids, settings)
+    config, processors, warpers = _resolve(model, ids, settings)
+    template = None if continues else response_template(model, tokenizer)
     most = min(config.max_length - len(ids), room)
     seed = None if seed is None else int(seed) % 2**64
     return Request(
@@ -145,4 +171,9 @@ def make_request(
         settings,
         config,
         most,
+        processors,
+        warpers,
+        sampling_of(warpers) if config.do_sample else Sampling(do_sample=False),
+        [] if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist(),
+        Form(template, str(tokenizer.decode(ids)), variables.get("tools") or ()) if template else None,
     )

@@ -8,14 +8,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from functools import cache, partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from tipguard.hf.calibration.profile import Prepared
 from tipguard.hf.forward.running import input_device
 from tipguard.hf.stream.request import Request
-from tipguard.hf.stream.writer import FinishReason, Token, Writer
+from tipguard.hf.stream.writer import Writer
+from tipguard.hf.stream.writing import FinishReason, Token, Writing
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.report import Event, Report
 
@@ -65,14 +66,18 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def _write(
-    writer: Writer, monitor: Monitor | None, device: str, autocast: torch.dtype | None
+    writing: Writing,
+    on_event: Callable[[Event], object] | None,
+    monitor: Monitor | None,
+    device: str,
+    autocast: torch.dtype | None,
 ) -> FinishReason:
     try:
         with nullcontext() if autocast is None else torch.autocast(device, autocast):
-            return writer.write()
+            return Writer(writing, on_event).write()
     finally:
-        if monitor is not None:
-            writer.record(monitor)
+        if monitor is not None and (entry := writing.finished(monitor.wants_text)):
+            monitor.record(entry)
 
 
 class Stream:
@@ -98,14 +103,14 @@ class Stream:
         self.reason: str | None = None
         self.late = False
         self.prompt_tokens = len(request.prompt)
-        self._last_words = ""
+        self._last_words = self._last_thoughts = ""
         line = self._line = _Line()
         _lines.add(line)
-        self._writer = Writer(prepared, request, on_event, line.send, lambda: line.closed)
+        self._reply = Writing(prepared, request, line.send, lambda: line.closed)
         # Autocast belongs to a thread, so the caller's is carried over.
         device = input_device(prepared.model).type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        self._write = partial(_write, self._writer, monitor, device, autocast)
+        self._write = partial(_write, self._reply, on_event, monitor, device, autocast)
         self._writing: Future[FinishReason] | None = None
         weakref.finalize(self, line.close)
 
@@ -115,6 +120,16 @@ class Stream:
         return "".join(token.text for token in self.tokens) + self._last_words
 
     @property
+    def reasoning(self) -> str:
+        """A thinking model's thoughts so far, which are no part of the pieces."""
+        return "".join(token.reasoning for token in self.tokens) + self._last_thoughts
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Each a `name` and its `arguments`, once the reply has ended with nothing withheld."""
+        return self._reply.calls if self.finish_reason in ("stop", "length") and self._reply.is_whole else []
+
+    @property
     def completion_tokens(self) -> int:
         """The tokens delivered, with the one that ended the reply. The fallback message has none."""
         return len(self.tokens)
@@ -122,17 +137,17 @@ class Stream:
     @property
     def released_tokens(self) -> int:
         """The tokens that are no longer held back, whether or not they have been read."""
-        return self._writer.held.sent
+        return self._reply.held.sent
 
     @property
     def rewinds(self) -> int:
         """How often text was taken back and written again."""
-        return self._writer.reply.rewinds
+        return self._reply.reply.rewinds
 
     @property
     def report(self) -> Report:
         """The report of the delivered tokens. What was withdrawn is in its `TakenBack` events."""
-        return self._writer.report(len(self.tokens))
+        return self._reply.report(len(self.tokens))
 
     def __iter__(self) -> Self:
         return self
@@ -158,8 +173,9 @@ class Stream:
     def _finish(self, writing: Future[FinishReason]) -> str:
         self.finish_reason, self._writing = "closed", None  # as an error leaves it
         self.finish_reason = writing.result()
-        if self.finish_reason == "tipped" and (ending := self._writer.reply.ending):
-            self.reason, self.late, self._last_words = ending.reason, ending.late, ending.fallback
+        if self.finish_reason == "tipped" and (ending := self._reply.reply.ending):
+            self.reason, self.late = ending.reason, ending.late
+        self._last_words, self._last_thoughts = self._reply.rest
         return self._last_words
 
     def close(self) -> None:

@@ -1,25 +1,46 @@
-"""Runs jobs through `guard.stream`. The guard decides everything; this passes on what it releases."""
+"""Runs jobs on the guarded model. The guard decides everything; this passes on what it releases."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from tipguard.control.policy import Policy
-from tipguard.hf.guard import TipGuard
+from tipguard.errors import TipGuardError
+from tipguard.files import cache_root
+from tipguard.hf.calibration.profile import Prepared, prepare
+from tipguard.hf.forward.running import context_limit, input_device
 from tipguard.hf.loading import Model, Tokenizer
-from tipguard.hf.stream.stream import Stream
-from tipguard.monitor.reply import peak_risks, rounded, spans_of
+from tipguard.hf.paged.batcher import Batcher, OneAtATime
+from tipguard.hf.stream.writing import FinishReason
 from tipguard_server.errors import server_fault
-from tipguard_server.generation.jobs import Encoded, FinishedChoice, Job, News, Piece
-from tipguard_server.generation.penalties import Penalties
+from tipguard_server.generation.checking import Checker
+from tipguard_server.generation.delivery import Delivery
+from tipguard_server.generation.jobs import Job
 from tipguard_server.generation.prompts import Encoder
 from tipguard_server.monitoring.telemetry import ServerMonitor
 from tipguard_server.settings import Settings
 
-FINISH_REASONS = {"stop": "stop", "length": "length", "tipped": "content_filter"}
+CACHED_REQUESTS = 2  # of the greatest length, that the cache holds on a CPU
+TEND_SECONDS = 0.1
 
 logger = logging.getLogger("tipguard.server")
+
+
+def _writers(prepared: Prepared, settings: Settings) -> tuple[Batcher | OneAtATime, int]:
+    """What writes the replies, and how many at once."""
+    longest = min(settings.max_prompt_tokens + settings.max_new_tokens, context_limit(prepared.model))
+    if (tokens := settings.cache_tokens) is not None and tokens <= longest:
+        raise TipGuardError(f"--cache-tokens must be over {longest}, the longest prompt with its reply.")
+    if tokens is None and input_device(prepared.model).type == "cpu":  # or it would take most of the memory
+        tokens = max(
+            CACHED_REQUESTS * longest, settings.max_batch * min(longest, settings.max_new_tokens // 2)
+        )
+    try:
+        return Batcher(prepared, settings.max_batch, tokens), settings.max_batch
+    except TipGuardError as error:
+        logger.warning("This model cannot be batched, so replies are written one at a time. %s", error)
+        return OneAtATime(), 1
 
 
 class Engine:
@@ -29,76 +50,42 @@ class Engine:
         self, load: Callable[[], tuple[Model, Tokenizer]], settings: Settings, monitor: ServerMonitor
     ) -> None:
         policy = Policy.extended(settings.policy, settings.basins, settings.mode, settings.strength)
-        model, tokenizer = load()
-        self._settings, self._monitor = settings, monitor
-        self._guard = TipGuard(model, tokenizer, policy=policy, monitor=monitor)
-        self.actions = policy.actions
+        self._prepared, self._monitor = prepare(*load(), policy, cache_root()), monitor
+        self.actions, self.jobs = policy.actions, set[Job]()
         self.mode = "watch" if set(self.actions.values()) == {"watch"} else "steer"
-        self._temperature = model.generation_config.temperature
-        self.encode = Encoder(model, tokenizer, settings)
+        self.encode, self.check = Encoder(self._prepared, settings), Checker(self._prepared, settings)
+        monitor.expect(settings.name, policy.names)
+        self._writers, self.at_once = _writers(self._prepared, settings)
 
-    def run(self, job: Job) -> None:
-        last: News = server_fault()
+    def start(self, job: Job) -> None:
+        """From any thread."""
+        self.jobs.add(job)
+        for index in range(len(job.choices)):
+            delivery = Delivery(self._prepared, job, index)
+            self._writers.add(delivery.writing, partial(self._done, job, index, delivery))
+
+    def _done(self, job: Job, index: int, delivery: Delivery, outcome: FinishReason | Exception) -> None:
         try:
-            for choice, prompt in enumerate(job.prompts):
-                if not job.cancelled:
-                    self._write(job, choice, prompt)
-            last = None
+            if entry := delivery.writing.finished(self._monitor.wants_text):
+                self._monitor.record(replace(entry, id=job.id + f"-{index}" * (len(job.choices) > 1)))
+            if isinstance(outcome, Exception):
+                raise outcome
+            if outcome != "closed":
+                delivery.finish(outcome, self.mode)
         except Exception:
             self._monitor.failures.inc()
             logger.exception("Request %s failed.", job.id)
+            job.post(server_fault())
+        job.ended += 1
+        if job.ended == len(job.choices):
+            self.jobs.discard(job)
+            job.post(None)
+
+    def run(self, stopped: Callable[[], bool]) -> None:
+        try:
+            while not stopped():
+                self._writers.tend(TEND_SECONDS)
         finally:
-            job.interrupt = None
-            job.post(last)
-
-    def _open(self, job: Job, prompt: Encoded) -> Stream:
-        ask, settings = job.ask, self._settings
-        penalties = Penalties(prompt.length, ask.frequency_penalty, ask.presence_penalty)
-        return self._guard.stream(
-            prompt.prompt,
-            hold_back=("auto" if settings.hold_back is None else settings.hold_back) if ask.stream else None,
-            seed=ask.seed,
-            stop=ask.stop or None,
-            conversation=job.conversation,
-            max_new_tokens=prompt.max_new_tokens,
-            fallback=settings.fallback,
-            logits_processor=[penalties] if ask.frequency_penalty or ask.presence_penalty else [],
-            num_beams=1,
-            **ask.sampling(self._temperature),
-        )
-
-    def _write(self, job: Job, choice: int, prompt: Encoded) -> None:
-        self._monitor.reply_id = job.id if len(job.prompts) == 1 else f"{job.id}-{choice}"
-        with self._open(job, prompt) as stream:
-            job.interrupt = stream.close
-            if job.cancelled:
-                return
-            sent = 0
-            for text in stream:
-                tokens = stream.tokens[sent:]
-                sent += len(tokens)
-                if job.ask.stream:
-                    shown = [
-                        {"text": token.text, "risk": rounded(token.risk), "steered": token.steered}
-                        for token in tokens
-                    ]
-                    job.post(Piece(choice, text, shown))
-        if stream.finish_reason in FINISH_REASONS:
-            usage = stream.prompt_tokens, stream.completion_tokens
-            finish_reason = FINISH_REASONS[stream.finish_reason]
-            job.post(FinishedChoice(choice, stream.text, finish_reason, *usage, self._verdict(job, stream)))
-
-    def _verdict(self, job: Job, stream: Stream) -> dict[str, Any]:
-        report = stream.report
-        return {
-            "mode": self.mode,
-            "risk": rounded(report.overall),
-            "peak_risk": peak_risks(report),
-            "events": [asdict(event) for event in report.events],
-            "actions": [asdict(action) for action in report.actions],
-            "spans": spans_of(report, with_text=True),
-            "reason": stream.reason,
-            "late": stream.late,
-            "rewinds": stream.rewinds,
-            "conversation": job.conversation,
-        }
+            for job in list(self.jobs):
+                job.cancelled = True
+            self._writers.close()

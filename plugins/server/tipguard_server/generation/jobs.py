@@ -1,23 +1,26 @@
-"""The queue between the web server and the model, which writes one reply at a time."""
+"""What passes between the web server and the model."""
 
 import asyncio
-import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tipguard_server.errors import ApiError
-from tipguard_server.schema import ChatAsk, TextAsk
+from tipguard_server.protocol.completions import ChatAsk, TextAsk
+from tipguard_server.protocol.fields import Json
+
+if TYPE_CHECKING:
+    from tipguard.hf.stream.request import Request
+
+type Likely = list[tuple[str, float]]  # a token and its log probability, and then the likeliest in its place
 
 
-class Encoded(NamedTuple):
-    """One prompt, ready for the model."""
+class Choice(NamedTuple):
+    """One reply that is wanted. If it has a `structure`, it is sent whole or not at all."""
 
-    prompt: list[int] | list[dict[str, str]]  # token ids, or messages that are safe to encode as they are
-    length: int  # in tokens
-    max_new_tokens: int
+    request: Request
+    structure: Literal["json", "call"] | None = None
 
 
 class Piece(NamedTuple):
@@ -25,7 +28,9 @@ class Piece(NamedTuple):
 
     choice: int
     text: str
-    tokens: list[dict[str, Any]]
+    reasoning: str
+    tokens: list[Json]
+    logprobs: list[Likely]
 
 
 class FinishedChoice(NamedTuple):
@@ -33,10 +38,15 @@ class FinishedChoice(NamedTuple):
 
     choice: int
     text: str
+    reasoning: str
+    calls: list[Json]
+    refusal: str | None  # the fallback, in place of a structure that is withheld
+    logprobs: list[Likely]
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
-    verdict: dict[str, Any]  # the response's `tipguard` field
+    reasoning_tokens: int
+    verdict: Json  # the response's `tipguard` field
 
 
 type News = Piece | FinishedChoice | ApiError | None  # None: nothing more will come
@@ -48,10 +58,10 @@ class Job:
 
     id: str
     ask: ChatAsk | TextAsk
-    prompts: Sequence[Encoded]
+    choices: Sequence[Choice]
     conversation: str | None
-    cancelled: bool = False
-    interrupt: Callable[[], None] | None = None  # closes the stream that is being written
+    cancelled: bool = False  # its replies end at their next step
+    ended: int = 0  # of its choices
     news: asyncio.Queue[News] = field(default_factory=asyncio.Queue)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
@@ -59,46 +69,3 @@ class Job:
         """Never waits, so that a client who reads slowly does not hold the model up."""
         with suppress(RuntimeError):  # the loop has closed
             self.loop.call_soon_threadsafe(self.news.put_nowait, news)
-
-
-class JobQueue:
-    """First come, first served."""
-
-    def __init__(self) -> None:
-        self._closed = False
-        self._waiting: deque[Job] = deque()
-        self._running: Job | None = None
-        self._changed = threading.Condition()
-
-    def __len__(self) -> int:
-        """The jobs that are waiting or running."""
-        with self._changed:
-            return len(self._waiting) + (self._running is not None)
-
-    def add(self, job: Job) -> None:
-        with self._changed:
-            self._waiting.append(job)
-            self._changed.notify()
-
-    def cancel(self, job: Job) -> None:
-        """Free the job's place, or stop it at its next token."""
-        job.cancelled = True
-        with self._changed:
-            if job in self._waiting:
-                self._waiting.remove(job)
-        if (interrupt := job.interrupt) is not None:
-            interrupt()
-
-    def take(self) -> Job | None:
-        """Wait for the next job. None once the queue is closed."""
-        with self._changed:
-            self._running = None
-            while not (self._waiting or self._closed):
-                self._changed.wait(1)  # Windows delivers no Ctrl+C to a wait without end
-            self._running = None if self._closed else self._waiting.popleft()
-            return self._running
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()

@@ -1,6 +1,6 @@
 """The server's monitor, and its metrics beside the guard's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
@@ -15,11 +15,11 @@ USUAL_STATUSES = (200, 400, 429, 500, 503)  # published at zero, so that alerts 
 
 
 class ServerMonitor(Monitor):
-    """Files each reply under the names that its client was given. One reply is written at a time."""
+    """Files each reply under the name by which clients know the model."""
 
     def __init__(self, settings: Settings) -> None:
         self.registry, self.history = CollectorRegistry(), History()
-        self.reply_id, self._model = "", settings.name
+        self._model = settings.name
         super().__init__(
             settings.log,
             record_text=settings.record_text,
@@ -32,10 +32,7 @@ class ServerMonitor(Monitor):
         ProcessCollector(registry=self.registry)
 
     def record(self, reply: FinishedReply) -> None:
-        super().record(replace(reply, id=self.reply_id, model=self._model))
-
-    def expect(self, model: str, basins: Iterable[str]) -> None:
-        super().expect(self._model, basins)
+        super().record(replace(reply, model=self._model))
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(f"tipguard_server_{name}", meaning, registry=self.registry).set_function(read)

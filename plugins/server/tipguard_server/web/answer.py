@@ -1,4 +1,4 @@
-"""Sending a job's news to its client, and choice the job when the client leaves."""
+"""Sending a job's news to its client, and cancelling the job when the client leaves."""
 
 import asyncio
 import json
@@ -9,20 +9,27 @@ from starlette.types import Receive, Scope, Send
 
 from tipguard_server.errors import ApiError
 from tipguard_server.generation.jobs import FinishedChoice, Job, Piece
-from tipguard_server.schema import ChatAsk
+from tipguard_server.protocol.completions import ChatAsk
+from tipguard_server.protocol.fields import Json
+from tipguard_server.protocol.responses import ResponseShapes
+from tipguard_server.protocol.shapes import Shapes
 from tipguard_server.service import Service
-from tipguard_server.web.shapes import Json, Shapes
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+
+
+def _as_event(data: Json) -> str:
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
 class Answer(Response):
     """Starlette's own responses notice no departure until they start to send, which may be minutes."""
 
-    def __init__(self, service: Service, job: Job) -> None:
+    def __init__(self, service: Service, job: Job, shapes: type[Shapes | ResponseShapes] = Shapes) -> None:
         super().__init__()
         self._service, self._job = service, job
-        self._shapes = Shapes(job, service.settings.name)
+        self._shapes = shapes(job, service.settings.name)
         self._finished: list[FinishedChoice] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,12 +44,12 @@ class Answer(Response):
                     await JSONResponse(self._shapes.whole(self._finished))(scope, receive, send)
         finally:
             watcher.cancel()
-            self._service.jobs.cancel(self._job)
+            self._job.cancelled = True
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._service.jobs.cancel(self._job)
+        self._job.cancelled = True
         self._job.post(None)
 
     async def _news(self) -> AsyncIterator[Piece | FinishedChoice]:
@@ -58,14 +65,14 @@ class Answer(Response):
 
     async def _stream(self, send: Send) -> None:
         async def emit(*events: Json) -> None:
-            body = "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
+            body = "".join(map(_as_event, events))
             await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
         await emit(*self._shapes.opening())
         try:
             async for news in self._news():
-                await emit(self._shapes.chunk(news))
+                await emit(*self._shapes.chunks(news))
             await emit(*self._shapes.closing(self._finished))
         except ApiError as error:
             await emit(error.body())

@@ -16,14 +16,19 @@ from tipguard.monitor.views.comparison import RISK_BANDS
 from tipguard_server.errors import ApiError, server_fault
 from tipguard_server.monitoring.history import KEPT
 from tipguard_server.monitoring.telemetry import CountResponses
-from tipguard_server.schema import ChatAsk, TextAsk
+from tipguard_server.protocol.checks import CheckAsk, ModerationAsk
+from tipguard_server.protocol.completions import ChatAsk, TextAsk
+from tipguard_server.protocol.responses import ResponseAsk, ResponseShapes
 from tipguard_server.service import Service
 from tipguard_server.web.answer import Answer
 from tipguard_server.web.gate import Gate
 
 STATIC = Path(__file__).parents[1] / "static"
 CHAT_BOX_TOKENS = 128  # what the dashboard offers first
-ROUTES = "/v1/chat/completions, /v1/completions, /v1/models, /metrics and /healthz"
+ROUTES = (
+    "/v1/chat/completions, /v1/completions, /v1/responses, /v1/moderations, /v1/checks, /v1/models, "
+    "/metrics and /healthz"
+)
 
 
 def _openai(service: Service) -> APIRouter:
@@ -37,11 +42,24 @@ def _openai(service: Service) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return Answer(service, await service.admit(request, ChatAsk))
+        return Answer(service, await service.admit(await service.read(request, ChatAsk), "chatcmpl"))
 
     @router.post("/completions")
     async def complete(request: Request) -> Response:
-        return Answer(service, await service.admit(request, TextAsk))
+        return Answer(service, await service.admit(await service.read(request, TextAsk), "cmpl"))
+
+    @router.post("/responses")
+    async def respond(request: Request) -> Response:
+        ask = await service.read(request, ResponseAsk)
+        return Answer(service, await service.admit(ask.as_chat(), "resp"), ResponseShapes)
+
+    @router.post("/moderations")
+    async def moderate(request: Request) -> Response:
+        return JSONResponse(await service.check(await service.read(request, ModerationAsk)))
+
+    @router.post("/checks")
+    async def check(request: Request) -> Response:
+        return JSONResponse(await service.check(await service.read(request, CheckAsk)))
 
     @router.get("/models")
     async def models() -> Response:

@@ -1,0 +1,1 @@
+"""The requests that are taken, and the shapes of their replies."""

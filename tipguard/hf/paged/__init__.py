@@ -1,0 +1,1 @@
+"""Guarding the continuous batching of transformers."""
