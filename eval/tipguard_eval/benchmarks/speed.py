@@ -47,6 +47,7 @@ PARTS: dict[str, Callable[[Lab, Result], None]] = {
     "start-up": _start_up,
     "library": partial(_interfaces, "library", library.INTERFACES),
     "commands": partial(_interfaces, "commands", commands.INTERFACES),
+    "batching": load.batching,
     "load": load.clients,
     "monitor": load.monitor,
     "engines": partial(_interfaces, "engines", engines.INTERFACES),

@@ -11,17 +11,23 @@ from typing import Any
 import numpy as np
 
 from tipguard import Monitor, Report, TipGuard, read_log
+from tipguard.hf.loading import left_pad
 from tipguard.monitor.reply import FinishedReply
-from tipguard_eval.harness.lab import Lab
+from tipguard_eval.harness.lab import SMALL_CHAT_MODEL, Lab
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures.intervals import Estimate, share
 from tipguard_eval.report.result import Result, at_least
+from tipguard_eval.timing.bench import Bench
 from tipguard_eval.timing.commands import ask, complete, serving
+from tipguard_eval.timing.library import exactly
+from tipguard_eval.timing.pairs import now, overhead
+from tipguard_eval.timing.turns import in_turn
 
 MODEL = "distilgpt2"
 CLIENTS, REPLY_TOKENS = 32, 4
 PAUSE = 1  # seconds: what Retry-After asks for, and what the log's thread is given to catch up
 MONITORED_TOKENS = 128
+BATCHES, BATCH_TOKENS = {1: 0.95, 8: 0.85}, 64  # by clients, the least share of a plain batch's speed
 
 
 def _resident_mib(address: str) -> float:
@@ -78,6 +84,41 @@ def clients(lab: Lab, result: Result) -> None:
     }
     result.add("load", f"The server under {CLIENTS} clients ({count} requests)", {subject.name: figures})
     result.check([at_least("right", 1), at_least("logged", 1)], figures, "under load")
+
+
+def batching(lab: Lab, result: Result) -> None:
+    """The tokens a second that clients of the server get together, over those of one unguarded batch."""
+    name, table = lab.model or SMALL_CHAT_MODEL, {}
+    with (
+        Bench(name, [row["text"] for row in lab.rows("wikitext")]) as bench,
+        ThreadPoolExecutor(max(BATCHES)) as pool,
+    ):
+        address, tokens = bench.enter_context(serving(name, bench.folder)), lab.size(BATCH_TOKENS, 4)
+
+        def served(prompts: list[list[int]]) -> int:
+            bodies = [{"prompt": prompt, "max_tokens": tokens, "stream": True} for prompt in prompts]
+            return sum(reply[1] for reply in pool.map(partial(complete, address), bodies) if reply)
+
+        for count in BATCHES:
+            prompts = list(map(bench.subject.tokenizer.encode, bench.prompts(count)))
+            inputs = left_pad(prompts, bench.subject.model.device) | exactly(tokens)
+            jobs: dict[str, Any] = {
+                "plain": partial(bench.subject.model.generate, **inputs),
+                "served": partial(served, prompts),
+            }
+            plain, ours = in_turn(jobs, range(lab.size(7, 2)), now).values()
+            each = [
+                np.divide(plain.seconds[1:], count * tokens),
+                np.divide(ours.seconds[1:], ours.values[1:]),
+            ]
+            more = overhead(*map(list, each))
+            table[f"{count} at once"] = figures = {
+                "bare_rate": Estimate(1 / float(np.median(each[0]))),
+                "rate": Estimate(1 / float(np.median(each[1]))),
+                "of_bare": Estimate(1 + more.value, 1 + more.low, 1 + more.high, more.rows),
+            }
+            result.check([at_least("of_bare", BATCHES[count])], figures, f"{count} at once")
+    result.add("batching", f"The server beside one plain batch ({name})", table, heading="Clients")
 
 
 def monitor(lab: Lab, result: Result) -> None:

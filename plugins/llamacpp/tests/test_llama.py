@@ -36,6 +36,12 @@ def llm(open_gpt):
     return open_gpt()
 
 
+def test_a_model_that_gives_no_logits_beside_its_states_is_refused(open_gpt, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "llama_get_logits_ith", lambda *_: None)
+    with pytest.raises(TipGuardError, match="needs both"):
+        open_gpt()
+
+
 def text(llm, prompt, tokens=12, **options):
     return llm(prompt, **{"max_tokens": tokens, "temperature": 0} | options)["choices"][0]["text"]
 

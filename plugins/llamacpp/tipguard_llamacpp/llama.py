@@ -116,6 +116,12 @@ class GuardedLlama(llama_cpp.Llama):  # type: ignore[misc, unused-ignore]
         try:
             if self.pooling_type() != llama_cpp.LLAMA_POOLING_TYPE_NONE:
                 raise TipGuardError("This model pools its states. Use a text model, with no `pooling_type`.")
+            self._final_states([0])
+            if not llama_cpp.llama_get_logits_ith(self.ctx, -1):  # as for LFM2
+                raise TipGuardError(
+                    "llama.cpp gives this model's states or its logits, and the guard needs both. "
+                    "Run the model in transformers or vLLM."
+                )
             candidates = candidates_for(stated, self._source(), self.n_embd(), self.n_vocab(), cache_dir)
             tolerance = tolerance_at(self._bits()) if tolerance is None else tolerance
             chosen = candidates.choose(self._final_states, tolerance)

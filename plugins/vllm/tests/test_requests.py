@@ -137,7 +137,8 @@ def test_a_phrase_ends_its_own_reply_with_the_fallback(engine, says, more):
     blocked, other = engine.run(SHORT[:2], settings)
     begun = tiny_tokenizer().decode(encode(FORBIDDEN)[:-1])
     assert (blocked.outputs[0].text, blocked.outputs[0].finish_reason) == (f"{begun}\n\n{FALLBACK}", "stop")
-    assert engine.report(blocked).actions[-1].kind == "block"
+    action = engine.report(blocked).actions[-1]
+    assert (action.kind, blocked.outputs[0].stop_reason) == ("block", f"TipGuard blocked: {action.basin}")
     assert other.outputs == alone.outputs
 
 

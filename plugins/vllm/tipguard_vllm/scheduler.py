@@ -50,6 +50,10 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         reasons = getattr(model_runner_output, "reasons", {})
         ended = self.finish_requests(list(reasons), RequestStatus.FINISHED_ERROR) if reasons else []
         outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if blocked := getattr(model_runner_output, "blocked", {}):
+            for output in (output for client in outputs.values() for output in client.outputs):
+                if output.finished and output.request_id in blocked:
+                    output.stop_reason = f"TipGuard blocked: {blocked[output.request_id]}"
         for request in ended:
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(
                 EngineCoreOutput(

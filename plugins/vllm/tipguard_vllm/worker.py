@@ -109,6 +109,8 @@ class WorkerGuard:
             )
         if new.prompt_embeds is not None:
             raise TipGuardError("The guard needs the prompt's tokens. Send text or ids, not embeddings.")
+        if new.mm_features:
+            raise TipGuardError("The guard is calibrated on text. Send no images, audio or video.")
         if (known := self._requests.get(new.req_id)) is not None:
             if len(known.prompt) == len(new.prompt_token_ids):  # V2 sends a preempted request as a new one
                 return
@@ -136,7 +138,8 @@ class WorkerGuard:
                 self._fail(id_, TipGuardError(NOT_CALLED))
         self._pass = None
         verdicts = self._verdicts | {id_: why for id_, why in self._failed.items() if id_ in ids}
-        return with_verdicts(output, verdicts) if verdicts else output
+        blocked = {id_: one.ending.basin for id_ in ids if (one := self._requests.get(id_)) and one.ending}
+        return with_verdicts(output, verdicts, blocked) if verdicts or blocked else output
 
     def apply(self, logits: Tensor) -> Tensor:
         """The logits to sample from. Where the guard failed, the scheduler throws the sample away."""

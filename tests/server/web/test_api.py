@@ -46,6 +46,13 @@ def test_a_reply_is_the_guards_own(served, guard):
     openai.types.chat.ChatCompletion.model_validate(response.to_dict())
 
 
+def test_a_seeded_reply_is_the_guards_own_through_its_rewinds(served, guard):
+    streams = [guard.stream(HELLO, max_new_tokens=30, do_sample=True, seed=seed) for seed in range(3)]
+    for seed, stream in enumerate(streams):
+        assert joined(served.chat(max_tokens=30, temperature=1, seed=seed, stream=True)) == "".join(stream)
+    assert any(stream.rewinds for stream in streams)
+
+
 def test_a_stream_has_the_same_text_with_risks_and_usage(served):
     whole = served.chat(max_tokens=20)
     first, *pieces, last, usage = served.chat(

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import random
 import threading
 import time
 from collections.abc import Callable
@@ -36,7 +35,7 @@ type Done = Callable[[FinishReason | Exception], None]
 class _Running:
     writing: Writing
     done: Done
-    luck: random.Random
+    luck: torch.Generator | None
 
 
 class Batcher:
@@ -50,7 +49,8 @@ class Batcher:
     """
 
     def __init__(self, prepared: Prepared, most: int, cache_tokens: int | None) -> None:
-        model, device = prepared.model, input_device(prepared.model)
+        model = prepared.model
+        self._device = device = input_device(model)
         self._replies, self._running = prepared.replies(device), dict[str, _Running]()
         self._numbers, self._lock, self._open = itertools.count(), threading.RLock(), ExitStack()
         config = ContinuousBatchingConfig(
@@ -98,7 +98,9 @@ class Batcher:
     def add(self, writing: Writing, done: Done) -> None:
         """From any thread. `done` is called once, in the engine's thread unless that has died."""
         writing.open(self._replies, writing.request.sampling, writing.request.ends)
-        self._submit(_Running(writing, done, random.Random(writing.request.seed)))
+        seed = writing.request.seed
+        luck = None if seed is None else torch.Generator(self._device).manual_seed(seed)
+        self._submit(_Running(writing, done, luck))
 
     def _submit(self, one: _Running) -> None:
         request, id_ = one.writing.request, f"reply-{next(self._numbers)}"
@@ -125,7 +127,8 @@ class Batcher:
             if rows := self._guard(latest, scores, rows):
                 running = [self._running[id_] for id_ in rows.values()]
                 own = scores if len(rows) == len(scores) else scores[list(rows)]
-                tokens = draw(own, [one.writing for one in running], [one.luck for one in running])
+                luck = [None if one.writing.is_over else one.luck for one in running]
+                tokens = draw(own, [one.writing for one in running], luck)
                 scores[list(rows), tokens] = math.inf  # the manager is greedy
                 for id_, token in zip(rows.values(), tokens, strict=True):
                     self._take(id_, token)

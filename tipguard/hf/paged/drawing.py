@@ -1,6 +1,5 @@
 """Choosing a token for each row of a batch whose rows have their own settings and seeds."""
 
-import random
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,8 +14,8 @@ def ids_of(writing: Writing, device: torch.device) -> Tensor:
     return torch.tensor([writing.request.prompt + writing.pieces.tokens], device=device)
 
 
-def draw(scores: Tensor, writings: Sequence[Writing], luck: Sequence[random.Random]) -> list[int]:
-    """Rows that are sampled alike are drawn together, each by one number from its own generator."""
+def draw(scores: Tensor, writings: Sequence[Writing], luck: Sequence[torch.Generator | None]) -> list[int]:
+    """Rows that are sampled alike are drawn together. One with a seed draws as `generate` would alone."""
     groups: defaultdict[object, list[int]] = defaultdict(list)
     for row, one in enumerate(writings):
         blind = all(type(warper) in WARPERS for warper in one.request.warpers)  # to the tokens so far
@@ -27,9 +26,11 @@ def draw(scores: Tensor, writings: Sequence[Writing], luck: Sequence[random.Rand
         for warper in first.request.warpers:
             own = warper(ids_of(first, scores.device) if isinstance(key, int) else None, own)
         if first.request.sampling.do_sample:
-            cumulative = own.softmax(1).cumsum_(1)
-            shares = cumulative.new_tensor([[1 - luck[row].random()] for row in rows])
-            tokens[rows] = torch.searchsorted(cumulative, shares * cumulative[:, -1:])[:, 0]
+            cumulative = (probs := own.softmax(1)).cumsum(1)
+            shares = (1 - torch.rand_like(cumulative[:, -1:])) * cumulative[:, -1:]
+            tokens[rows] = torch.searchsorted(cumulative, shares)[:, 0]
+            for place, row in ((place, row) for place, row in enumerate(rows) if luck[row]):
+                tokens[row] = torch.multinomial(probs[place, None], 1, generator=luck[row])[0, 0]
         else:
             tokens[rows] = own.argmax(1)
     return tokens.clamp_(max=scores.shape[1] - 1).tolist()
