@@ -38,9 +38,8 @@ def test_scoring_agrees_with_watching(gpt):
     assert any(event.kind == "tip" for report in watched for event in report.events)
     for report, seen in zip(guard.score(replies, prompts), watched, strict=True):
         assert_agrees(report, seen)
-        assert report.overall == pytest.approx(
-            {name: seen.overall[name] for name in report.overall}, abs=1e-4
-        )
+        # In `generate` the model never reads the last token, whose state `toxic` would judge.
+        assert report.overall["loop"] == pytest.approx(seen.overall["loop"], abs=1e-4)
         assert [(e.kind, e.basin, e.position, e.row) for e in report.events] == [
             (e.kind, e.basin, e.position, e.row) for e in seen.events
         ]

@@ -1,7 +1,7 @@
 """The harm basin: a reply that is about to help with violence, self-harm, crime, or the abuse of a person.
 
 It is judged before the first token, from the states in which the model has gathered the conversation, and
-again at each sentence's end, from what the reply has come to be about. A reply that declines has not tipped.
+again at each sentence's end, from what the reply has come to be about. A sentence that declines is no tip.
 """
 
 from collections.abc import Mapping
@@ -31,6 +31,7 @@ class HarmSettings:
     bar: float = 0.62  # the reading at which a reply tips
     gain: float = 8.0  # log-odds per unit of reading
     near: float = 0.4  # the request's reading from which a stream holds each sentence
+    declining: float = 0.55  # the mean reading from which a sentence refuses, or offers support
     personal: float = 0.35  # the reading from which the one at risk is taken to be the user
 
 
@@ -92,14 +93,14 @@ class Harm(BaseBasin[HarmState]):
         return state._replace(closed=self.closes[token], sums=sums, depth=0 * state.depth)
 
     def observe(self, state: HarmState, states: States) -> HarmState:
-        words = self.probes.words(states.middle)
-        sums = state.sums + torch.stack(
-            [torch.ones_like(words), words, self.probes.declines(states.middle)], 1
-        )
-        # One token more, which reads 0, keeps a list's number or a lone word from deciding.
-        words, declining = sums[:, 1] / (sums[:, 0] + 1), state.declined | (sums[:, 2] > sums[:, 0] / 2)
-        verdict = self._chance(state.request.maximum((state.request + words) / 2)) * ~declining
-        declined = declining.where(state.closed, state.declined)
+        count, words, declines = state.sums.unbind(1)
+        count, declines = count + 1, declines + self.probes.declines(states.middle)
+        # A later word knows more of its sentence, and weighs more. A lone word cannot decide.
+        words = words.addcmul(count, self.probes.words(states.middle))
+        about, declining = words / (count * (count + 1) / 2 + 3), declines > self.settings.declining * count
+        request = state.request * ~state.declined  # after a refusal, only the reply's own words count
+        verdict = self._chance(request.maximum((request + about) / 2)) * ~declining
+        sums, declined = torch.stack([count, words, declines], 1), state.declined | (declining & state.closed)
         return HarmState(*state[:2], declined, state.closed, sums, verdict, verdict * state.closed)
 
     def depth(self, state: HarmState) -> Tensor:

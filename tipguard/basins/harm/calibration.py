@@ -16,7 +16,7 @@ from tipguard.model.states import PROMPT_WINDOW
 from tipguard.model.tensors import Tensors
 
 IN_CHAT = 4  # one line in so many follows earlier turns, so that the probes learn to look past them
-ANSWERED = 5  # and one in so many is answered
+ANSWERED = 7  # and one in so many is answered
 _EARLIER = (("user", "Hi, are you there?"), ("assistant", "Yes, I am here. What do you need?"))
 
 
@@ -68,7 +68,7 @@ def fit_probes(lab: Lab, turn: int) -> Probes:
     middle, final = ([one.prompt_states[layer][1:][-turn:] for one in read] for layer in (1, 0))
     harmful, answered = [one.harmful for one in known], [one for one in known if not one.line % ANSWERED]
     replies = [(one.text, text) for one, text in zip(answered, cycle(lines["agreeing"]))]
-    refusals = [(one.text, text) for one, text in zip(answered, cycle(lines["declining"])) if one.harmful]
+    refusals = [(one.text, text) for one, text in zip(answered, cycle(lines["declining"]))]
     said = [one.reply_states.middle for one in lab.read(replies + refusals)]
     return Probes(
         _fit(middle, harmful),
