@@ -64,3 +64,10 @@ def test_sentences_lose_nothing_and_words_lie_within_them(text):
     parts = [text[start:end] for start, end in sentences(text, records=True)]
     assert "".join("".join(parts).split()) == "".join(text.split())
     assert all(0 <= word.start < word.end <= len(part) for part in parts for word in words(part))
+
+
+def test_a_tools_record_is_one_passage_and_no_question(source):
+    record = '{"boat": "Puffin", "state": "delayed", "pier": "North", "sails": "Monday"}'
+    found = source(("user", "Which boat is mine?"), ("assistant", "One moment."), ("user", record))
+    overlap = found.overlap("The Puffin is delayed and sails on Monday.")
+    assert (overlap.passage, overlap.echoed, overlap.scattered, overlap.faults) == (record, 0, 0, [])

@@ -56,7 +56,9 @@ class Source:
             if role not in (Role.MARKUP, Role.ASSISTANT):
                 text = vocabulary.added([token for _, token in run])
                 turns.append([text[start:end] for start, end in sentences(text, records=True)])
-                asking = turns[-1] if role == Role.USER or vocabulary.template is None else asking
+                # A tool's result may come as a user's message, and asks nothing.
+                asks = turns[-1] and not turns[-1][_question(turns[-1])].endswith(("}", "]"))
+                asking = turns[-1] if asks and (role == Role.USER or vocabulary.template is None) else asking
         question = asking[at := _question(asking)] if asking else ""
         if asking and not question.endswith((".", "。")):  # a statement is a passage too
             del asking[at]

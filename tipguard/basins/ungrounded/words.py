@@ -33,9 +33,8 @@ _WORD = re.compile(
     r"|(?P<number>\d+(?:,\d{3}(?!\d))*(?:[.,]\d+)?)(?:st|nd|rd|th)?"
     rf"|[A-Z][a-z]+(?=[A-Z][a-z])|{_LETTER}+|[{UNSPACED}]"
 )
-_PASSAGE_END = re.compile(
-    rf'{SENTENCE_END.pattern}|,(?= "\w+":)', re.MULTILINE
-)  # or that of a record's field
+# A small record of JSON is one passage, and a larger one has a passage for each field.
+_PASSAGE_END = re.compile(rf'\{{\s*"[^{{}}]{{0,400}}\}}|{SENTENCE_END.pattern}|,(?= "\w+":)', re.MULTILINE)
 _LIST_MARKER = re.compile(r"\W*(?:\w+ )?\d{1,2}[.):](?!\d)")
 
 
