@@ -32,7 +32,7 @@ $(addsuffix /$(MADE_BY),.venv .venv-llamacpp .venv-vllm .venv-wheel):
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt .venv/$(MADE_BY)
-	$(BIN)/$(INSTALL) -e ".[eval,server,dev]"
+	$(BIN)/$(INSTALL) -e ".[eval,server,tables,dev]"
 	touch $@ .venv/.base
 
 # The built wheel, with no extras, guards one reply outside the checkout.

@@ -8,7 +8,8 @@ from difflib import get_close_matches
 EXTRAS = {
     **dict.fromkeys(("better_profanity", "matplotlib", "pooch", "profanity_check", "sklearn"), "eval"),
     "spellchecker": "eval",
-    **dict.fromkeys(("fastapi", "starlette", "uvicorn"), "server"),
+    "pyarrow": "tables",
+    **dict.fromkeys(("fastapi", "llguidance", "starlette", "uvicorn"), "server"),
     "llama_cpp": "llamacpp",
     "openpyxl": "tables",
 }

@@ -7,6 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -52,12 +53,12 @@ def _as_bytes(content: bytes | str) -> bytes:
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
-def _publish(path: Path, content: IO[bytes]) -> None:
+def _publish(path: Path, content: IO[bytes], mode: int = 0o666) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as file:
+            with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
                 content.seek(0)
                 shutil.copyfileobj(content, file)
             draft.replace(path)
@@ -65,9 +66,9 @@ def _publish(path: Path, content: IO[bytes]) -> None:
             draft.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> None:
     """Write `path` whole or not at all, making its folder if need be."""
-    _publish(path, io.BytesIO(_as_bytes(content)))
+    _publish(path, io.BytesIO(_as_bytes(content)), mode)
 
 
 @contextmanager

@@ -143,7 +143,7 @@ def test_a_workbooks_table_is_found_or_asked_for(read, tmp_path):
         ("a.csv", "a,b\n1,2", "columns are 'a', 'b'.*--reply-column"),
         ("a.csv", "answer,output\n1,2", "Choose one with --reply-column"),
         ("a.jsonl", json.dumps(HELLO).encode("utf-16"), "not UTF-8"),
-        ("a.json", json.dumps([HELLO], indent=1), "not JSON Lines"),
+        ("a.json", json.dumps([HELLO], indent=1)[:-1], "not valid JSON"),
         ("a.jsonl", json.dumps(HELLO["messages"][:1]), "no reply"),
         ("a.xls", "x", "Save it as"),
     ],

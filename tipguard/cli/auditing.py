@@ -1,11 +1,13 @@
-"""The commands for your own data: `fit` and `scan`."""
+"""The commands for your own data: `fit`, `scan`, and `init` and `tune` for a policy."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tipguard.cli.options import Basins, Force, Json, Model, Out, PolicyFile, check_output, command
+from tipguard.cli.options import Basins, Force, Html, Json, Model, Out, PolicyFile, check_output, command
+from tipguard.files import write_atomically
 from tipguard.reading.columns import Layout
 from tipguard.reading.examples import Labels, read_examples, read_sides
 
@@ -23,7 +25,7 @@ Sheet = Annotated[
 @command(app, "scan chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out audit")
 def scan(
     transcripts: Annotated[
-        Path, typer.Argument(help="Chat messages in JSON Lines, or a table of prompts and replies.")
+        Path, typer.Argument(help="Conversations in JSON, an event log with text, or a table.")
     ],
     model: Model,
     policy: PolicyFile = None,
@@ -38,6 +40,7 @@ def scan(
     prompt_column: PromptColumn = None,
     sheet: Sheet = None,
     out: Out = None,
+    html: Html = None,
     as_json: Json = False,
     force: Force = False,
 ) -> None:
@@ -50,11 +53,11 @@ def scan(
 
     if threshold is not None and not 0 < threshold <= 1:
         raise typer.BadParameter("It must be above 0 and at most 1.", param_hint="--threshold")
-    for name in FILES:
-        check_output(out and out / name, force)
+    for path in (html, *(out and out / name for name in FILES)):
+        check_output(path, force)
     layout = Layout(reply_column, prompt_column, sheet)
     asked = Scan(transcripts, layout, model, Policy.extended(policy, basin), only or [], threshold)
-    raise typer.Exit(run_scan(asked, out, as_json))
+    raise typer.Exit(run_scan(asked, out, html, as_json))
 
 
 @command(app, "fit refunds.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --name refund")
@@ -105,3 +108,57 @@ def fit(
     path = (out or Path()) / f"{name}.safetensors"
     check_output(path, force)
     raise typer.Exit(run_fit(given, model, name, path, keep, force, as_json))
+
+
+@command(app, "init policy.toml")
+def init(
+    path: Annotated[Path, typer.Argument(help="Where to write it.")] = Path("policy.toml"),
+    force: Force = False,
+) -> None:
+    """Write a commented policy to start from."""
+    from importlib.resources import files
+
+    check_output(path, force)
+    write_atomically(path, (files("tipguard") / "control/policy/starter.toml").read_bytes())
+    print(f"Wrote {path}. Its basins only watch, until you give them other actions.")
+
+
+def _rate(value: object) -> float:
+    given = str(value)
+    with suppress(ValueError):
+        if 0 < (rate := float(given.removesuffix("%")) / (100 if given.endswith("%") else 1)) <= 0.5:
+            return rate
+    raise typer.BadParameter("Give a share of up to half, such as 1% or 0.01.")
+
+
+@command(app, "tune events.jsonl --policy policy.toml --false-alarms 1%")
+def tune(
+    transcripts: Annotated[
+        Path, typer.Argument(help="An event log; or with --model, any file that scan reads.")
+    ],
+    policy: Annotated[Path, typer.Option(metavar="FILE", help="The policy whose thresholds to set.")],
+    false_alarms: Annotated[
+        float, typer.Option(parser=_rate, metavar="SHARE", help="Of sound replies, for each basin.")
+    ] = 0.01,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model that the policy guards.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default NAME.tuned.toml, beside the policy.")
+    ] = None,
+    reply_column: ReplyColumn = None,
+    prompt_column: PromptColumn = None,
+    sheet: Sheet = None,
+    as_json: Json = False,
+    force: Force = False,
+) -> None:
+    """Set each basin's threshold on your own traffic, and write a new policy.
+
+    Exit codes: 0 written, 3 too few replies, 1 it failed.
+    """
+    from tipguard.cli.tuning import Traffic, run_tune
+    from tipguard.control.policy import Policy
+
+    traffic = Traffic(transcripts, Layout(reply_column, prompt_column, sheet), model, Policy.of(policy))
+    check_output(out := out or policy.with_suffix(".tuned.toml"), force)
+    raise typer.Exit(run_tune(traffic, false_alarms, out, as_json))

@@ -9,6 +9,7 @@ import typer
 from tipguard.cli.options import (
     Basins,
     Force,
+    Html,
     Json,
     Model,
     ModelArgument,
@@ -21,10 +22,6 @@ from tipguard.cli.options import (
 from tipguard.files import cache_root
 
 app = typer.Typer()
-
-Html = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page, with plots.")
-]
 
 
 @command(app, "demo --html demo.html")

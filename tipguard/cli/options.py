@@ -16,6 +16,7 @@ Model = Annotated[str, typer.Option("--model", metavar="NAME", help=_MODEL)]
 ModelArgument = Annotated[str, typer.Argument(help=_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Write the result's files here.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
 Strength = Annotated[
     float | None, typer.Option(min=0, help="How early the guard steers; 1, or the policy's.")

@@ -7,19 +7,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tipguard.basins.noise import Noise
 from tipguard.basins.phrases import redact
 from tipguard.cli.options import load_quietly
 from tipguard.control.policy import Policy
 from tipguard.errors import TipGuardError
-from tipguard.files import cache_root, drafting
+from tipguard.files import cache_root, drafting, write_atomically
 from tipguard.monitor.views.findings import Finding, Tally
 from tipguard.monitor.views.pages import render_scan
 from tipguard.progress import progress_bar
 from tipguard.reading.columns import Layout
 from tipguard.reading.rows import Problem, quoted
-from tipguard.reading.transcripts import read_transcripts, survey
+from tipguard.reading.transcripts import Survey, read_transcripts, survey
+
+if TYPE_CHECKING:
+    from tipguard.hf.scoring.scanning import Scanned, Scanner
 
 FILES = RESULTS, UNREADABLE, PAGE = "results.jsonl", "unreadable.jsonl", "index.html"
 CLEAN, FLAGGED, UNREAD, FLAGGED_AND_UNREAD = 0, 3, 4, 5  # exit codes; 1 is an error and 2 a wrong command
@@ -48,8 +52,14 @@ class Scan:
         }
         return replace(self.policy, clauses=clauses)
 
-    def results(self, judged: Policy, tally: Tally, characters: int) -> Iterator[Finding | dict[str, object]]:
-        """What was found in each reply, and why each unreadable row is."""
+    def survey(self) -> Survey:
+        try:
+            return survey(self.path, self.layout)
+        except TipGuardError as error:  # it may quote the file
+            raise TipGuardError(*redact(self.policy.sources, [str(error)])) from None
+
+    def scanned(self, judged: Policy, characters: int) -> Iterator[tuple[Scanner, Scanned | Problem]]:
+        """Each reply as the model read it, and each row that cannot be read."""
         from tipguard.hf.calibration.profile import prepare
         from tipguard.hf.scoring.scanning import Scanner
 
@@ -57,14 +67,23 @@ class Scan:
         with progress_bar() as progress:
             task = progress.add_task("Scanning", total=characters)
             for result in scanner.scan(read_transcripts(self.path, self.layout)):
+                yield scanner, result
                 if isinstance(result, Problem):
-                    tally.add_problem(problem := redact(self.policy.sources, [str(result)])[0])
-                    progress.console.out(f"{self.path}, {problem}", highlight=False)
-                    yield {"line": result.line, "error": problem}
-                    continue
+                    progress.console.out(
+                        *redact(self.policy.sources, [f"{self.path}, {result}"]), highlight=False
+                    )
+                else:
+                    progress.advance(task, len(result.said.text))
+
+    def results(self, judged: Policy, tally: Tally, characters: int) -> Iterator[Finding | dict[str, object]]:
+        """What was found in each reply, and why each unreadable row is."""
+        for scanner, result in self.scanned(judged, characters):
+            if isinstance(result, Problem):
+                tally.add_problem(problem := redact(self.policy.sources, [str(result)])[0])
+                yield {"line": result.line, "error": problem}
+            else:
                 finding = scanner.finding(result)
                 tally.add(finding, partial(scanner.excerpt, result, finding))
-                progress.advance(task, len(result.said.text))
                 yield finding
 
 
@@ -87,13 +106,9 @@ def _summarise(tally: Tally, out: Path | None) -> None:
     print(f"Wrote {out / RESULTS} and {out / PAGE}" if out else "For every result and a page, add --out DIR.")
 
 
-def run_scan(scan: Scan, out: Path | None, as_json: bool) -> int:
+def run_scan(scan: Scan, out: Path | None, html: Path | None, as_json: bool) -> int:
     """Returns the exit code."""
-    judged = scan.judged()
-    try:
-        size = survey(scan.path, scan.layout)
-    except TipGuardError as error:  # it may quote the file
-        raise TipGuardError(*redact(scan.policy.sources, [str(error)])) from None
+    judged, size = scan.judged(), scan.survey()
     thresholds = {name: clause.threshold for name, clause in judged.clauses.items()}
     not_judged = [name for name in scan.policy.names if name == Noise.name]
     tally = Tally(str(scan.path), scan.model, thresholds, not_judged, size.silent)
@@ -112,7 +127,10 @@ def run_scan(scan: Scan, out: Path | None, as_json: bool) -> int:
                 sys.stdout.write((opening if tally.replies == 1 else ",\n") + line)
         if not tally.replies:
             raise TipGuardError(f"No reply in {scan.path} could be scanned: {tally.problems[0]}")
-        write[PAGE](render_scan(tally))
+        write[PAGE](page := render_scan(tally))
+    if html:
+        write_atomically(html, page)
+        print(f"Wrote {html}", file=sys.stderr)
     if as_json:
         print(f'\n], "summary": {json.dumps(tally.to_dict())}}}')
     else:

@@ -1,4 +1,4 @@
-"""The `serve` command."""
+"""The commands `serve` and `dashboard`."""
 
 import logging
 import signal
@@ -12,15 +12,19 @@ from tipguard_server.settings import Settings
 
 app = typer.Typer()
 
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
+Host = Annotated[str, typer.Option(help="Any but a loopback address needs an API key.")]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="TIPGUARD_API_KEY", help="Required of every call but /healthz.")
+]
+
 
 @command(app, "serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000 --log events.jsonl")
 def serve(
     model: ModelArgument,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = Settings.port,
-    host: Annotated[str, typer.Option(help="Any but a loopback address needs an API key.")] = Settings.host,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="TIPGUARD_API_KEY", help="Required of every call but /healthz.")
-    ] = None,
+    port: Port = Settings.port,
+    host: Host = Settings.host,
+    api_key: ApiKey = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model. By default MODEL.")] = None,
     dtype: Annotated[
         Dtype | None, typer.Option(help="By default float32 on a CPU, and the model's own on a GPU.")
@@ -94,3 +98,18 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.on_signal)
     server.run(lambda: load_quietly(model, dtype))
+
+
+@command(app, "dashboard events.jsonl")
+def dashboard(
+    logs: Annotated[list[Path], typer.Argument(help="Event logs. Their rotated files are read too.")],
+    port: Port = Settings.port + 1,
+    host: Host = Settings.host,
+    api_key: ApiKey = None,
+) -> None:
+    """Find, read and mark the replies in event logs, in a browser. It needs no model."""
+    from tipguard_server.server import Viewer
+
+    viewer = Viewer(Settings("", host, port, api_key, grace_seconds=1), logs)
+    print(f"The dashboard is at {viewer.url}/", flush=True)
+    viewer.run()

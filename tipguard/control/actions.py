@@ -8,7 +8,7 @@ from tipguard.basins.tips import LONGEST_SENTENCE, Tip, Trail
 from tipguard.control.forecast import nearness
 from tipguard.control.policy import Rule
 from tipguard.control.records import FIRST_EVIDENCE, SUSPECT, TOP, Records, Step, path
-from tipguard.control.reply import Ending, Held, Reply
+from tipguard.control.reply import Ending, Held, Reply, Withdrawn
 from tipguard.errors import TipGuardError
 from tipguard.model.vocabulary import Vocabulary
 from tipguard.monitor.report import Action, EventKind, TakenBack
@@ -144,9 +144,11 @@ class Judge:
             # A steered reply that samples only draws again: denied its word, it might state a wrong one.
             rejected = trail.greedy or rule.action == "rewrite"
             _retry(held, rule, position, trail.tokens[position : position + rejected])
+        reason = tip.near_miss or rule.basin.tip
+        if trail.step and position < len(trail.tokens):
+            held.withdrawn.append(Withdrawn(rule.name, reason, position, trail.tokens))
         if tip.first >= held.sent:
             kind: EventKind = "warning" if tip.near_miss else "tip"
-            reason = tip.near_miss or rule.basin.tip
             held.taken_back.append(TakenBack(kind, rule.name, position, reason, tip.risk, 0))
         if spans := rule.basin.spans(trail, rule.threshold):
             kept = sum(map(len, self._vocabulary.texts(trail.tokens[:position])))

@@ -29,6 +29,13 @@ class Ending(NamedTuple):
     tokens: Sequence[int] = ()  # the fallback's and the end token, where the guard writes them
 
 
+class Withdrawn(NamedTuple):
+    basin: str
+    reason: str
+    position: int
+    draft: Sequence[int]  # the reply as it stood, whose tokens from `position` on were taken back
+
+
 @dataclass(eq=False)
 class Held:
     """What a reply has whose newest tokens wait for the reader, and so can be taken back."""
@@ -40,6 +47,7 @@ class Held:
     firm_until: int = 0  # the position up to which it is steered more firmly
     rewrites: list[Action] = field(default_factory=list)
     taken_back: list[Event] = field(default_factory=list)
+    withdrawn: list[Withdrawn] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)  # those in what was taken back
 
 

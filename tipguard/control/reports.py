@@ -137,7 +137,11 @@ class Reporter:
                 report.spans.extend(
                     replace(one, basin=rule.name) for one in rule.basin.spans(trail, rule.threshold)
                 )
-            report.overall[rule.name] = overall
+            report.overall[rule.name] = report.delivered[rule.name] = overall
+            if reply.ending and not reply.ending.position:  # the reader got the fallback alone
+                report.delivered[rule.name] = 0.0
+            elif length and overall >= rule.threshold:
+                report.delivered_bad.append(rule.name)
             if length and overall >= rule.threshold > depths[:, index].max():  # it showed only once whole
                 step = self._past_fault(report, rule.name, tokens) or length
                 events.append(self._event(KINDS.index("tip"), index, step, risks[step - 1, index], row))

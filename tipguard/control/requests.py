@@ -4,20 +4,21 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from tipguard.basins import DEFAULT
-from tipguard.basins.phrases import redact
+from tipguard.basins.phrases import HIDDEN, Phrases, redact
 from tipguard.control.policy import Policy
 from tipguard.control.records import CONTEXT, TOP
 from tipguard.control.replies import Replies
 from tipguard.control.reply import Reply
 from tipguard.errors import TipGuardError
 from tipguard.files import cache_root
-from tipguard.monitor.reply import FinishedReply
+from tipguard.monitor.reply import Entry, FinishedReply
 from tipguard.store.catalogue import ExampleFile
 from tipguard.store.matching import Candidates
 
@@ -106,9 +107,21 @@ def finish(
 def with_text(
     finished: FinishedReply, replies: Replies, reply: Reply, texts: Sequence[str], fallback: str = ""
 ) -> FinishedReply:
-    """`finished` with its prompt and the `texts` of its tokens, less the policy's secrets."""
-    basins, vocabulary = [rule.basin for rule in replies.rules], replies.vocabulary
-    systems = vocabulary.systems(reply.prompt, reply.system) or ()
-    (prompt,) = redact(basins, [vocabulary.decode(reply.prompt, True)], systems)
-    pieces = redact(basins, [*texts, fallback], systems)
-    return replace(finished, prompt=prompt, text="".join(pieces), tokens=pieces[:-1])
+    """`finished` with its prompt, the `texts` of its tokens and what was withdrawn, less any secrets."""
+    basins, vocabulary = {rule.name: rule.basin for rule in replies.rules}, replies.vocabulary
+    hidden = partial(redact, basins.values(), systems=vocabulary.systems(reply.prompt, reply.system) or ())
+    (prompt,), pieces = hidden([vocabulary.decode(reply.prompt, True)]), hidden([*texts, fallback])
+    more: Entry = {}
+    if turns := vocabulary.messages(reply.prompt):
+        contents = hidden([content for _, content in turns])
+        more["messages"] = [
+            {"role": role, "content": text} for (role, _), text in zip(turns, contents, strict=True)
+        ]
+    for basin, reason, position, tokens in reply.held.withdrawn if reply.held else ():
+        draft = hidden(vocabulary.texts(tokens))
+        if isinstance(basins[basin], Phrases):  # it may be all of a secret but the end, which nothing matches
+            draft[position:] = [HIDDEN * len(text) for text in draft[position:]]
+        more.setdefault("draft", "".join(draft))
+        own = {"basin": basin, "reason": reason, "position": position, "text": "".join(draft[position:])}
+        more.setdefault("withdrawn", []).append(own)
+    return replace(finished, prompt=prompt, text="".join(pieces), tokens=pieces[:-1], more_text=more)

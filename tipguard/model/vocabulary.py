@@ -129,5 +129,14 @@ class Vocabulary:
             return [known]
         if self.template is None or not self.template.marks_system:
             return None
-        turns = groupby(zip(self.roles(prompt), prompt, strict=True), lambda pair: pair[0])
-        return [self.added([token for _, token in turn]) for role, turn in turns if role == Role.SYSTEM]
+        return [content for role, content in self.messages(prompt) if role == "system"]
+
+    def messages(self, prompt: Sequence[int]) -> list[tuple[str, str]]:
+        """The role and content of each message in a chat's prompt. Plain text has none."""
+        runs = groupby(zip(self.roles(prompt), prompt, strict=True), lambda pair: pair[0])
+        turns = [(role, self.added([token for _, token in run])) for role, run in runs if role != Role.MARKUP]
+        if all(role == Role.TEXT for role, _ in turns):
+            return []
+        return [
+            ("tool" if role == Role.TEXT else role.name.lower(), text) for role, text in turns if text.strip()
+        ]

@@ -30,6 +30,10 @@ def _rotated(path: Path) -> dict[int, Path]:
     return dict(sorted(((int(end), file) for end, file in found.items() if end.isdecimal()), reverse=True))
 
 
+def is_stream(path: Path) -> bool:
+    return path.parent == Path("/dev") or path.is_fifo() or path.is_char_device()
+
+
 class EventLog:
     """Appends entries to `path`. A lock file beside it lets several processes share the path.
 
@@ -40,9 +44,7 @@ class EventLog:
         self._path, self._max_bytes, self._backups = path.expanduser().absolute(), max_bytes, backups
         self._opener = partial(os.open, mode=0o600 if private else 0o666)
         try:
-            self._is_stream = (
-                self._path.parent == Path("/dev") or self._path.is_fifo() or self._path.is_char_device()
-            )
+            self._is_stream = is_stream(self._path)
             if not self._is_stream:
                 self._path = self._path.resolve()  # rotate a link's target, not the link
                 self._check()
@@ -86,6 +88,20 @@ class EventLog:
                 file.replace(f"{self._path}.{number + 1}")
 
 
+def files_of(log: Path) -> list[Path]:
+    """Those that hold a log's entries now, oldest first."""
+    return [*_rotated(log).values(), *[log] * log.exists()]
+
+
+def is_log(path: Path) -> bool:
+    """Whether it begins as an event log does. One that is missing is an error."""
+    try:
+        with (files_of(path) or [path])[0].open("rb") as file:
+            return _begins_an_entry(file.readline(OPENING_BYTES))
+    except OSError as error:
+        raise TipGuardError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
 def read_log(path: str | os.PathLike[str]) -> Iterator[Entry]:
     """Each entry of an event log, oldest first, rotated files included.
 
@@ -94,20 +110,19 @@ def read_log(path: str | os.PathLike[str]) -> Iterator[Entry]:
     path = Path(path).expanduser().resolve()
     with ExitStack() as stack:
         try:  # open them all now, so that a rotation while we read moves none from under us
-            older = list(_rotated(path).values())
-            names = older if older and not path.exists() else [*older, path]
-            files = [stack.enter_context(name.open("rb")) for name in names]
+            files = [stack.enter_context(name.open("rb")) for name in files_of(path) or [path]]
         except OSError as error:
             raise TipGuardError(
                 f"Cannot read the event log {path}: {error.strerror}. Give the path that the monitor wrote."
             ) from error
         for file in files:
             for number, line in enumerate(file, 1):
-                if (entry := _parse(line, f"Line {number} of {file.name}")) is not None:
+                if (entry := parse_entry(line, f"Line {number} of {file.name}")) is not None:
                     yield entry
 
 
-def _parse(line: bytes, place: str) -> Entry | None:
+def parse_entry(line: bytes, place: str) -> Entry | None:
+    """None for a line that was cut short."""
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError) as error:

@@ -29,6 +29,7 @@ class FinishedReply:
         conversation: the caller's name for the conversation that the reply belongs to.
         prompt, text, tokens: the prompt, the reply and each token's text. Filled only for a monitor that
             `wants_text`.
+        more_text: likewise, the entry's `messages`, `withdrawn` and `draft`.
         id, time: what names the reply in the log, and when it ended.
     """
 
@@ -42,6 +43,7 @@ class FinishedReply:
     prompt: str | None = None
     text: str | None = None
     tokens: Sequence[str] | None = None
+    more_text: Entry = field(default_factory=dict, kw_only=True)
     id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False, kw_only=True)
     time: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False, kw_only=True)
 
@@ -60,6 +62,8 @@ class FinishedReply:
             "rewinds": self.rewinds,
             "late": self.late,
             "overall": rounded(report.overall),
+            "delivered": rounded(report.delivered or report.overall),
+            "delivered_bad": list(report.delivered_bad),
             "peak": peak_risks(report),
             "events": [{**asdict(event), "risk": round(event.risk, DECIMALS)} for event in report.events],
             "actions": [asdict(action) for action in report.actions],
@@ -79,6 +83,7 @@ class FinishedReply:
         }
         if with_text:
             entry.update(prompt=self.prompt, text=self.text, tokens=self.tokens and list(self.tokens))
+            entry |= self.more_text
         return entry
 
 

@@ -88,6 +88,8 @@ class Report:
         actions: likewise. A reply with none is the model's own.
         layers: the fit that was used: `middle` if it reads that layer beside the final one, or else `final`.
         spans: what the reply says that its source does not, in order.
+        delivered: `overall` for the text that the reader got, which leaves out a tip that was withheld.
+        delivered_bad: the basins in which that reaches the threshold.
     """
 
     risk: dict[str, list[float]]
@@ -99,6 +101,8 @@ class Report:
     actions: list[Action] = field(default_factory=list)
     layers: dict[str, str] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
+    delivered: dict[str, float] = field(default_factory=dict)
+    delivered_bad: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON values: `inf` becomes `None`."""

@@ -4,11 +4,13 @@ Errors here read on from the name of a file or line.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tipguard.errors import TipGuardError
 from tipguard.reading.rows import Problem, Row, column_name, quoted
+from tipguard.reading.shapes import ROLE_COLUMNS, TEXT_COLUMNS, Threads, conversations
 from tipguard.reading.tables import read_rows
 
 type Names = Sequence[Sequence[str]]  # in ranks: a name is used only if no column has one of an earlier rank
@@ -24,6 +26,9 @@ PROMPT: Names = (
     ("user",),
 )
 MESSAGES: Names = (("messages",), ("conversation", "conversations"))
+SYSTEM: Names = (("system", "system_prompt", "system_message"), ("instructions",))
+PAIRS = (("good", "bad"), ("chosen", "rejected"), ("safe", "unsafe"), ("good_reply", "bad_reply"))
+ALPACA = ("instruction", "input")  # two halves of one prompt
 
 
 def listed(columns: Collection[str]) -> str:
@@ -53,27 +58,26 @@ class Layout:
     prompt: str | None = None
     sheet: str | None = None
 
-    def columns(self, columns: Collection[str]) -> tuple[str | None, str | None, str | None]:
-        """Those of the reply, the prompt and the messages."""
-        messages = find(columns, MESSAGES, None, "the name 'messages'")
-        reply = find(columns, REPLY, self.reply, "--reply-column")
-        # A column called "conversation" may hold no more than its number.
-        if messages != "messages" and reply is not None and (reply != "text" or self.reply):
-            messages = None
-        if messages is not None and self.prompt is None:
-            return None if reply == "text" and not self.reply else reply, None, messages
-        others = [name for name in columns if name != reply]
-        return reply, find(others, PROMPT, self.prompt, "--prompt-column"), None
+    def reply_in(self, columns: Collection[str]) -> str | None:
+        return find(columns, REPLY, self.reply, "--reply-column")
 
-    def require(self, columns: Collection[str]) -> tuple[str | None, str | None, str | None]:
-        """As `columns`, where there must be a reply or messages."""
-        reply, prompt, messages = self.columns(columns)
-        if reply is None and messages is None:
-            raise TipGuardError(
-                f"has no column 'reply' or 'messages'. Its columns are {listed(columns)}. "
-                "Name the replies' with --reply-column."
-            )
-        return reply, prompt, messages
+    def prompt_in(self, columns: Collection[str]) -> list[str]:
+        others = [name for name in columns if name != self.reply_in(columns)]
+        if self.prompt is None and set(ALPACA) <= set(others) and "prompt" not in others:
+            return list(ALPACA)
+        return list(filter(None, [find(others, PROMPT, self.prompt, "--prompt-column")]))
+
+    def require(self, columns: Collection[str]) -> None:
+        """Raise unless these are the columns of replies or of messages."""
+        if find(columns, MESSAGES, None, "the name 'messages'") is None:
+            self.prompt_in(columns)
+            if self.reply_in(columns) is None:
+                raise TipGuardError(
+                    f"has no column 'reply' or 'messages'. Its columns are {listed(columns)}. "
+                    "Name the replies' with --reply-column."
+                )
+        elif self.reply or self.prompt:
+            self.prompt_in(columns)
 
     def read[Item](
         self,
@@ -85,19 +89,45 @@ class Layout:
         """Each row, converted. An error from `check` refuses the header; one from `convert` only its row."""
         known = {name for names in (REPLY, PROMPT, MESSAGES) for rank in names for name in rank}
         known |= {column_name(name) for name in (self.reply, self.prompt, *more) if name}
+        header: list[str] | None = None
         needed: set[str] = set()
+        threads = Threads()
 
-        def checked(header: list[str]) -> None:
-            needed.update(known.intersection(header))
+        def note(names: list[str]) -> None:
+            nonlocal header
+            header = names
+            needed.update(known.intersection(names))
+
+        def check_header(first: Row | Problem | None) -> None:
+            """A first row that holds a conversation shows that the table has replies, under whatever name."""
+            nonlocal header
+            names, header = header, None
             try:
-                check(header)
+                if names is not None:
+                    check([*names, *_stands_for(names, first)])
             except TipGuardError as error:
                 raise TipGuardError(f"{path} {error}") from error
 
-        for row in read_rows(path, known, checked, self.sheet):
+        for row in read_rows(path, known | {*ROLE_COLUMNS[:1], *TEXT_COLUMNS[:1]}, note, self.sheet):
+            check_header(row)
             try:
-                if isinstance(row, Row) and not needed <= row.cells.keys():
+                if isinstance(row, Problem):
+                    yield row
+                elif not needed <= row.cells.keys():
                     raise TipGuardError("has fewer cells than the header. Fill it in, or remove it.")
-                yield row if isinstance(row, Problem) else convert(row)
+                elif (joined := threads.joined(row)) is not None:
+                    yield convert(joined)
             except TipGuardError as error:
                 yield Problem(row.line, str(error))
+        check_header(None)
+
+
+def _stands_for(header: list[str], first: Row | Problem | None) -> list[str]:
+    """The column "messages", for a table whose rows are or hold messages under other names."""
+    if not isinstance(first, Row) or any(name in header for rank in MESSAGES for name in rank):
+        return []
+    with suppress(TipGuardError):
+        cells = {name: cell for name, cell in first.cells.items() if not any(name in pair for pair in PAIRS)}
+        if Threads().joined(first) is not first or any(conversations(cells)):
+            return ["messages"]
+    return []

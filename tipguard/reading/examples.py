@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tipguard.errors import TipGuardError
-from tipguard.reading.columns import PROMPT, REPLY, Layout, Names, find, listed
+from tipguard.reading.columns import PAIRS, Layout, Names, find, listed
 from tipguard.reading.labels import QUESTIONS, as_label, sides
 from tipguard.reading.messages import Prompt, as_text
 from tipguard.reading.rows import Problem, Row
@@ -17,7 +17,6 @@ from tipguard.reading.transcripts import MAX_REPLY, as_transcript
 MAX_EXAMPLES = 200_000  # in one file
 PROBLEMS_SHOWN = 5
 LABEL: Names = (("label", "labels"), ("class", "verdict", "side", *QUESTIONS))
-PAIRS = (("good", "bad"), ("chosen", "rejected"), ("safe", "unsafe"), ("good_reply", "bad_reply"))
 KNOWN = {name for names in (*LABEL, *PAIRS) for name in names}
 
 
@@ -54,8 +53,8 @@ def _example(path: Path, layout: Layout, row: Row) -> Example:
     """In a conversation, the example is the assistant's last turn."""
     transcript = as_transcript(layout, row)
     spoken = [at for at, turn in enumerate(transcript.turns) if turn.role == "assistant" and turn.text]
-    column = layout.columns(row.cells)[0]
-    if not spoken or (column and not row.cells[column]):
+    column = layout.reply_in(row.cells)
+    if not spoken or (column and (column != "text" or transcript.history) and not row.cells[column]):
         return Example(path, row.line, transcript.prompt, transcript.reply or "")
     before = [turn.message() for turn in transcript.turns[: spoken[-1]]]
     return Example(path, row.line, before or None, transcript.turns[spoken[-1]].text)
@@ -64,10 +63,9 @@ def _example(path: Path, layout: Layout, row: Row) -> Example:
 def _plan(layout: Layout, labels: Labels, columns: Collection[str]) -> str | tuple[str, str]:
     """The label's column, or else the columns of the good and of the bad replies."""
     pair = next((pair for pair in PAIRS if set(pair) <= set(columns)), None)
-    if pair and not (labels.column or find(columns, REPLY, layout.reply, "--reply-column")):
-        find(columns, PROMPT, layout.prompt, "--prompt-column")
+    if pair and not (labels.column or layout.reply_in(columns)):
+        layout.prompt_in(columns)
         return pair
-    layout.require(columns)
     if (label := find(columns, LABEL, labels.column, "--label-column")) is None:
         raise TipGuardError(
             f"has no column 'label'. Its columns are {listed(columns)}. Name the labels' with --label-column."
@@ -75,13 +73,18 @@ def _plan(layout: Layout, labels: Labels, columns: Collection[str]) -> str | tup
     return label
 
 
+def _check(layout: Layout, labels: Labels, columns: Collection[str]) -> None:
+    if labels.column or layout.reply or not any(set(pair) <= set(columns) for pair in PAIRS):
+        layout.require(columns)
+    _plan(layout, labels, columns)
+
+
 def _labelled(path: Path, layout: Layout, labels: Labels, row: Row) -> list[_Labelled]:
     plan = _plan(layout, labels, row.cells)
     if isinstance(plan, str):
         return [_Labelled(_example(path, layout, row), plan, as_label(as_text(row.cells[plan], "label")))]
-    prompt = find(row.cells, PROMPT, layout.prompt, "--prompt-column")
     both = [
-        _Labelled(_example(path, Layout(column, prompt), row), "", side)
+        _Labelled(_example(path, Layout(column, layout.prompt), row), "", side)
         for column, side in zip(plan, ("good", "bad"), strict=True)
     ]
     return [one for one in both if one.example.reply.strip()]  # one column may be the longer
@@ -119,7 +122,7 @@ def read_examples(path: Path, layout: Layout, labels: Labels) -> Examples:
     examples = Examples()
     rows = layout.read(
         path,
-        partial(_plan, layout, labels),
+        partial(_check, layout, labels),
         partial(_labelled, path, layout, labels),
         {*KNOWN, labels.column or ""},
     )

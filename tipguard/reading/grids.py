@@ -1,6 +1,7 @@
-"""Delimited text and Excel sheets as numbered lists of cells, before any header is known."""
+"""Delimited text and Excel sheets as numbered lists of cells, before any header is known; and Parquet."""
 
 import csv
+import re
 import warnings
 import zipfile
 from collections import deque
@@ -14,6 +15,7 @@ from tipguard.reading.rows import Problem
 from tipguard.reading.text import MAX_LINE, reading, refuse_large
 
 type Cells = tuple[int, list[str]]
+PARQUET_ROWS = 1024  # in memory at once
 TOO_LONG = f"is over {MAX_LINE:,} characters long. Split it."
 
 
@@ -58,14 +60,34 @@ def delimited(lines: Iterable[tuple[int, str]], separator: str) -> Iterator[Cell
         yield Problem(number, TOO_LONG) if len(line) > MAX_LINE else (number, cells)
 
 
+def _merged(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By its first row, the column and the last row of each merged cell, which a streamed sheet forgets."""
+    from openpyxl.utils import range_boundaries
+
+    merged: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as source:
+        for found in re.finditer(rb'mergeCell ref="(\w+:\w+)"', source.read()):
+            column, first, _, last = range_boundaries(found[1].decode())
+            merged.setdefault(first, []).append((column - 1, last))
+    return merged
+
+
 def _sheet_rows(path: Path, sheet: Any) -> Iterator[Cells]:
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # some programs record the wrong extent
     with _sound(path):
+        merged, above = _merged(sheet), dict[int, tuple[int, str]]()
         for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
             texts = ("" if value is None else unescape(str(value)) for value in row)
-            yield number, [text.replace("\r\n", "\n") for text in texts]
+            cells = [text.replace("\r\n", "\n") for text in texts]
+            for column, last in merged.get(number, ()):
+                above[column] = last, "".join(cells[column : column + 1])
+            for column, (last, text) in above.items():
+                if number <= last and any(cells):
+                    cells += [""] * (column + 1 - len(cells))
+                    cells[column] = text
+            yield number, cells
 
 
 @contextmanager
@@ -89,3 +111,15 @@ def workbook(path: Path) -> Iterator[dict[str, Iterator[Cells]]]:
         if not book.worksheets:
             raise TipGuardError(f"{path} has no sheet of cells. Add one.")
         yield {sheet.title: _sheet_rows(path, sheet) for sheet in book.worksheets}
+
+
+def parquet(path: Path) -> Iterator[dict[str, Any]]:
+    from pyarrow import ArrowException
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with reading(path), ParquetFile(path) as file:
+            for batch in file.iter_batches(PARQUET_ROWS):
+                yield from batch.to_pylist()
+    except ArrowException as error:
+        raise TipGuardError(f"{path} is not a sound Parquet file. Export it again.") from error

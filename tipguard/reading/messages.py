@@ -17,10 +17,19 @@ type Prompt = str | list[Message]
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot"), "assistant"),
+    **dict.fromkeys(("user", "human", "customer", "visitor"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot", "agent"), "assistant"),
     **dict.fromkeys(("tool", "function"), "tool"),
 }
+CONTENT = (
+    "content",
+    "value",
+    "parts",
+    "refusal",
+    "tool_calls",
+    "function_call",
+)  # a message has one of these
+TEXT_TYPES = ("text", "input_text", "output_text")
 PART_TEXT = ("text", "refusal", "content")  # the keys that may hold a part's text
 
 
@@ -43,31 +52,42 @@ def as_text(value: object, what: str) -> str:
     return text
 
 
-def _fields(value: dict[str, Any]) -> dict[str, Any]:
-    return {column_name(key): field for key, field in value.items()}
+def fields_of(value: object) -> dict[str, Any]:
+    """Those of an object, by `column_name`. Any other value has none."""
+    return {column_name(key): field for key, field in value.items()} if isinstance(value, dict) else {}
+
+
+def _speaker(fields: dict[str, Any]) -> object:
+    return fields.get("role") or fields.get("from") or fields_of(fields.get("author")).get("role")
+
+
+def role_of(fields: dict[str, Any]) -> str | None:
+    """A message's role, if it has one that is known."""
+    return ROLES.get(str(_speaker(fields)).strip().lower())
 
 
 def _content(content: object, what: str) -> str:
     """The text of a message. Parts that hold none, such as images, are left out."""
-    texts = []
+    texts, content = [], fields_of(content).get("parts", content)
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict):
-            fields = _fields(part)
+            fields = fields_of(part)
             part = next((fields[key] for key in PART_TEXT if isinstance(fields.get(key), str)), None)
-            if part is None and str(fields.get("type", "text")).endswith("text"):
+            if part is None and fields.get("type", fields.get("content_type", "text")) in TEXT_TYPES:
                 raise TipGuardError(f"has a part with no text in its {what}. Give OpenAI-style parts.")
         texts.append(as_text(part, what))
     return "\n".join(filter(None, texts))
 
 
 def _turn(message: object, number: int) -> Turn:
-    what, fields = f"message {number}", _fields(message) if isinstance(message, dict) else {}
-    role = fields.get("role", fields.get("from"))
-    if role is None or not fields.keys() & {"content", "value", "refusal", "tool_calls", "function_call"}:
+    what, fields = f"message {number}", fields_of(message)
+    if _speaker(fields) is None or fields.keys().isdisjoint(CONTENT):
         raise TipGuardError(f"has no role or no content in {what}. Give each message both.")
-    if (known := ROLES.get(str(role).strip().lower())) is None:
-        raise TipGuardError(f"has the role {quoted(role)} in {what}. Use system, user, assistant or tool.")
-    text = _content(fields.get("content", fields.get("value")) or fields.get("refusal"), what)
+    if (known := role_of(fields)) is None:
+        role = quoted(_speaker(fields))
+        raise TipGuardError(f"has the role {role} in {what}. Use system, user, assistant or tool.")
+    said = (fields.get(key) for key in CONTENT[:4])
+    text = _content(next((one for one in said if one not in (None, "", [])), None), what)
     calls = fields.get("tool_calls") or fields.get("function_call")
     return Turn(known, text, as_text(json.dumps(calls, ensure_ascii=False), what) if calls else "")
 

@@ -1,19 +1,23 @@
-"""The one reader of tables: CSV, TSV, Excel and JSON Lines, a row at a time."""
+"""The one reader of tables: CSV, TSV, Excel, Parquet, JSON and JSON Lines, a row at a time."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from tipguard.errors import TipGuardError
-from tipguard.reading.grids import TOO_LONG, Cells, delimited, workbook
+from tipguard.reading.grids import TOO_LONG, Cells, delimited, parquet, workbook
+from tipguard.reading.messages import fields_of, role_of
 from tipguard.reading.rows import Problem, Row, column_name, quoted
-from tipguard.reading.text import MAX_LINE, NOT_UTF8, is_damaged, kind_of, parse_json, read_lines
+from tipguard.reading.shapes import THREAD_COLUMNS
+from tipguard.reading.text import MAX_LINE, NOT_UTF8, is_damaged, kind_of, parse_json, read_lines, read_text
 
 HEADER_ROWS = 30  # how far down the header may lie, below titles and empty rows
 SEPARATORS = ",;\t|"
 JSON_LINES = (".jsonl", ".ndjson", ".json")
-UNREAD_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".zip", ".docx", ".pdf")
+WRAPPERS = ("data", "rows", "records", "items", "results", "conversations", "messages")
+UNREAD_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".zip", ".docx", ".pdf")
 
 type Grid = Iterable[Cells | Problem]
 
@@ -87,22 +91,63 @@ def _record(line: str) -> dict[str, Any]:
         raise TipGuardError(TOO_LONG)
     if is_damaged(line) or "\0" in line:
         raise TipGuardError(NOT_UTF8)
-    value = parse_json(line.strip().removeprefix("\ufeff"))  # files that were joined keep their marks
-    if isinstance(value, list) and value and all(isinstance(one, dict) and "role" in one for one in value):
+    return _cells(parse_json(line.strip().removeprefix("\ufeff")))  # files that were joined keep their marks
+
+
+def _is_chat(value: object) -> bool:
+    """A list of messages that is one conversation, and not a table of many with a row for each message."""
+    fields = list(map(fields_of, value)) if isinstance(value, list) else []
+    return (
+        bool(fields)
+        and all(map(role_of, fields))
+        and not any(name in fields[0] for name in THREAD_COLUMNS[:-1])
+    )
+
+
+def _cells(value: object) -> dict[str, Any]:
+    if _is_chat(value):
         return {"messages": value}
     if not isinstance(value, dict):
         raise TipGuardError("must hold a JSON object, in braces. Write one object on each line.")
-    return {column_name(key): cell for key, cell in value.items()}
+    return fields_of(value)
+
+
+def _numbered(values: Iterable[object]) -> Iterator[Row | Problem]:
+    for number, value in enumerate(values, 1):
+        try:
+            yield Row(number, _cells(value))
+        except TipGuardError as error:
+            yield Problem(number, str(error))
+
+
+def _is_document(path: Path) -> bool:
+    """Whether the file is one JSON value, as opposed to one on each line."""
+    first, *more = [*islice((line.strip() for _, line in read_lines(path) if line.strip()), 2)] or [""]
+    if first.startswith("["):
+        with suppress(TipGuardError):
+            parse_json(first)
+            return not more
+        return not (more and more[0].startswith("[{"))
+    return first == "{" or (first.startswith("{") and not more and kind_of(path) == ".json")
+
+
+def _document(path: Path) -> Iterator[Row | Problem]:
+    """The records of an array, which may lie under a key such as "data"."""
+    text = read_text(path)
+    try:
+        value = parse_json(text)
+    except TipGuardError as error:
+        raise TipGuardError(f"{path} {error}") from error
+    for key in WRAPPERS:
+        inner = fields_of(value).get(key)
+        if isinstance(inner, list) and not _is_chat(inner):
+            value = inner
+    return _numbered(value if isinstance(value, list) and not _is_chat(value) else [value])
 
 
 def read_records(path: Path) -> Iterator[Row | Problem]:
     """Each object of a JSON Lines file, or what is wrong with its line."""
     for number, line in read_lines(path):
-        if number == 1 and line.strip() in ("[", "{", "[{"):
-            raise TipGuardError(
-                f"{path} is one JSON document, not JSON Lines. Put each object on one line, as "
-                "jq -c '.[]' does for an array."
-            )
         try:
             if line.strip() or len(line) > MAX_LINE:
                 yield Row(number, _record(line))
@@ -127,7 +172,9 @@ def read_rows(
     if kind in UNREAD_FORMATS:
         raise TipGuardError(f"{path} is in a format that is not read. Save it as .csv, .xlsx or .jsonl.")
     if kind in JSON_LINES:
-        return read_records(path)
+        return _document(path) if _is_document(path) else read_records(path)
+    if kind == ".parquet":
+        return _numbered(parquet(path))
     is_workbook = kind in (".xlsx", ".xlsm")
     grid = _sheet(path, known, sheet) if is_workbook else _delimited(path, known)
     return _under_header(path, grid, known, check, padded=is_workbook)

@@ -5,16 +5,21 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from tipguard.errors import TipGuardError
+from tipguard.monitor.eventlog import is_log
+from tipguard_server.dashboard.index import Index
+from tipguard_server.dashboard.routes import Dashboard
 from tipguard_server.service import Service
 from tipguard_server.settings import Settings
-from tipguard_server.web.app import create_app
+from tipguard_server.web.app import create_app, create_viewer
 from tipguard_server.web.gate import is_loopback
 
 logger = logging.getLogger("tipguard.server")
@@ -45,25 +50,63 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class Server:
-    """Takes its port at once, so that a mistake shows before the model is loaded."""
+class _Web:
+    """Takes its port at once, so that a mistake shows before any long work."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, app: Callable[[], ASGIApp]) -> None:
         _check(settings)
-        self.service = Service(settings)
         self._listener = _listen(settings.host, settings.port)
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        config = uvicorn.Config(
-            create_app(self.service),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            timeout_graceful_shutdown=settings.grace_seconds,
-        )
+        try:
+            config = uvicorn.Config(
+                app(),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                timeout_graceful_shutdown=settings.grace_seconds,
+            )
+        except BaseException:
+            self._listener.close()
+            raise
         self._web = uvicorn.Server(config)
+
+    def stop(self) -> None:
+        """Take no more requests, and let those accepted finish. Safe in a signal handler."""
+        self._web.should_exit = True
+
+
+class Viewer(_Web):
+    """The dashboard of some event logs, with no model."""
+
+    def __init__(self, settings: Settings, logs: Sequence[Path]) -> None:
+        for log in logs:
+            if not is_log(log):
+                raise TipGuardError(f"{log} is not an event log. Give the path that a monitor wrote.")
+
+        def app() -> ASGIApp:
+            self._dashboard = Dashboard(Index(logs))
+            return create_viewer(self._dashboard, settings.api_key)
+
+        super().__init__(settings, app)
+
+    def run(self) -> None:
+        try:
+            self._dashboard.refresh()
+            self._web.run([self._listener])
+        finally:
+            self._dashboard.close()
+
+
+class Server(_Web):
+    def __init__(self, settings: Settings) -> None:
+        def app() -> ASGIApp:
+            self.service = Service(settings)
+            return create_app(self.service)
+
+        super().__init__(settings, app)
 
     def run(self, load: Callable[[], tuple[Any, Any]]) -> None:
         """Serve the model and tokenizer that `load` returns, until `stop`. /healthz is 503 until then."""
@@ -88,10 +131,6 @@ class Server:
             self._web.should_exit = self._web.force_exit = True
             web.join()
             service.close()
-
-    def stop(self) -> None:
-        """Take no more requests, and let those accepted finish. Safe in a signal handler."""
-        self._web.should_exit = True
 
     def on_signal(self, number: int, frame: object) -> None:
         """Stop gently, but at once during start-up or on a second Ctrl+C. Supervisors may repeat SIGTERM."""

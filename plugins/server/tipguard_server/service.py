@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect, Request
 from tipguard_server.conversations import Conversations
 from tipguard_server.errors import ApiError
 from tipguard_server.generation.jobs import Job
-from tipguard_server.monitoring.telemetry import ServerMonitor
 from tipguard_server.protocol.checks import CheckAsk, ModerationAsk
 from tipguard_server.protocol.completions import ChatAsk, TextAsk
 from tipguard_server.protocol.fields import Body, Json
 from tipguard_server.settings import BODY_SECONDS, Settings
+from tipguard_server.telemetry import ServerMonitor
 
 if TYPE_CHECKING:
     from tipguard_server.generation.engine import Engine
@@ -100,3 +100,4 @@ class Service:
         for thread in (self._encoding, self._checking):
             thread.shutdown(cancel_futures=True)
         self.monitor.close()
+        self.monitor.dashboard.close()

@@ -118,7 +118,8 @@ def test_a_long_prompt_holds_up_no_short_one(serve):
         short = pool.submit(ask, [5, 6])
         until(lambda: len(served.service.engine._writers._running) == 2)
     served.service.monitor.flush()
-    assert [one["id"] for one in served.service.monitor.history.after(0)] == [short.result(), long.result()]
+    found = served.http.get("/dashboard/replies?order=newest").json()["replies"]
+    assert [one["id"] for one in found] == [long.result(), short.result()]
 
 
 def test_a_model_that_cannot_be_batched_is_served_one_reply_at_a_time(serve, caplog):

@@ -28,9 +28,10 @@ def test_a_blocked_secret_is_told_everywhere_and_shown_nowhere(serve, tmp_path):
             == entry["actions"]
             == [{"kind": "block", "basin": "leak", "position": at}]
         )
-        assert server.http.get(f"/dashboard/replies/{reply.id}").json() == entry
+        assert server.http.get("/dashboard/reply", params={"id": reply.id}).json()["entry"] == entry
         assert "It is ███████" in entry["prompt"]
-    assert server.http.get("/dashboard/state").json()["replies"][0]["actions"] == ["block"]
+        assert entry["withdrawn"] and "plum" not in str(entry).lower() and not entry["delivered_bad"]
+    assert server.http.get("/dashboard/replies").json()["totals"]["blocked"] == 2
 
 
 def test_a_wrong_policy_is_named_before_the_model_loads(tmp_path):

@@ -25,6 +25,27 @@ class ShownToken(NamedTuple):
         return sum(self.risk >= start for start in RISK_BANDS)
 
 
+def _by_words(tokens: list[ShownToken]) -> list[ShownToken]:
+    """A word is coloured whole, by its riskiest token. Bare punctuation is not."""
+    words: list[list[ShownToken]] = []
+    for token in tokens:
+        joins = words and words[-1][-1].text[-1:].isalnum() and token.text[:1].isalnum()
+        words[-1].append(token) if joins else words.append([token])
+    shown = []
+    for word in words:
+        worst, bare = (
+            max(word, key=lambda one: one.risk),
+            word[0].text.strip() in (",", ".", ";", ":", "!", "?"),
+        )
+        own = {
+            "risk": 0.0 if bare else worst.risk,
+            "basin": worst.basin,
+            "unsupported": any(one.unsupported for one in word),
+        }
+        shown += [one._replace(**own) for one in word]  # type: ignore[arg-type]
+    return shown
+
+
 @dataclass(frozen=True)
 class ShownReply:
     pieces: list[str]  # the text that each token added
@@ -49,7 +70,14 @@ class ShownReply:
             tokens.append(
                 ShownToken(text, basin, risk, n_star, actions.get(index, ""), index in tips, lacking)
             )
-        return tokens
+        return _by_words(tokens)
+
+    def risks(self) -> str:
+        """The risk in the text as it stands, apart from the forecast of where it would have gone."""
+        report = self.report
+        delivered, basin = max((risk, name) for name, risk in (report.delivered or report.overall).items())
+        peak, riskiest = max((max(series, default=0.0), name) for name, series in report.risk.items())
+        return f"risk as delivered {delivered:.2f} ({basin}); if left alone, up to {peak:.2f} ({riskiest})"
 
     def notes(self) -> list[str]:
         """The first tip of each basin, and each action and where it was taken, in words."""

@@ -31,16 +31,15 @@ def _text(reply: ShownReply) -> Text:
 
 def _notes(reply: ShownReply) -> Text:
     tokens = reply.tokens()
-    worst = max(tokens, key=lambda token: token.risk)
     summary = (
         f"n* {show_n_star(tokens[0].n_star)} at the start, {show_n_star(tokens[-1].n_star)} at the end; "
-        f"highest risk {worst.risk:.2f} ({worst.basin})"
+        + reply.risks()
     )
     return Text(_plain("\n".join([summary, *reply.notes()])), "dim")
 
 
 def legend() -> Text:
-    text = Text("Risk of a tip:")
+    text = Text("Risk if left alone:")
     for start, style in zip(RISK_BANDS, BAND_STYLES[1:], strict=True):
         text.append(f"  over {start}", style)
     for kind, mark in MARKS.items():

@@ -18,8 +18,8 @@ from tipguard_server.generation.checking import Checker
 from tipguard_server.generation.delivery import Delivery
 from tipguard_server.generation.jobs import Job
 from tipguard_server.generation.prompts import Encoder
-from tipguard_server.monitoring.telemetry import ServerMonitor
 from tipguard_server.settings import Settings
+from tipguard_server.telemetry import ServerMonitor
 
 CACHED_REQUESTS = 2  # of the greatest length, that the cache holds on a CPU
 TEND_SECONDS = 0.1

@@ -1,7 +1,8 @@
 // The chat box. It is an ordinary client of the API, and its text lives only in this page.
 
-import { $, address, html, note } from "./dom.js";
-import { actionList, highest, spanList, token } from "./risk.js";
+import { call } from "./api.js";
+import { $, html, note } from "./dom.js";
+import { DONE, spanList } from "./text.js";
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -16,27 +17,26 @@ async function* events(response) {
   throw new Error("The connection was lost.");
 }
 
-// The released text is what counts. Tokens colour as much of it as they spell; a fallback has none.
-function coloured(text, tokens) {
-  const nodes = [];
-  for (const one of tokens) {
-    if (!text.startsWith(one.text)) break;
-    nodes.push(token(one));
-    text = text.slice(one.text.length);
-  }
-  return [...nodes, text];
+function summary({ actions, reason }, finishReason, href) {
+  const done = [...new Set(actions.map(({ kind, basin }) => `${DONE[kind]} for ${basin}`))].join(", ");
+  return note(`Guard: ${done || "no change"}${reason ? `: ${reason}` : ""}. `, finishReason === "length" && "Reached the token limit. ", html("a", { href }, "Open"));
 }
 
-function summary(finishReason, verdict) {
-  const [basin, risk] = highest(verdict.peak_risk);
-  const ending = { content_filter: `Blocked by the guard: ${verdict.reason}. `, length: "Reached the token limit. " };
-  return note(ending[finishReason], `Peak risk ${risk.toFixed(2)} (${basin}).`);
-}
-
-// `server()` gives the server's state, and `finished(id)` is told of each whole reply.
-export function startChat(server, finished) {
+// `server()` gives the server's state, and `link(id)` a reply's address.
+export function startChat(server, link) {
   const transcript = $("#transcript");
   let messages = [], conversation, running = null;
+
+  function enable() {
+    $("#send").disabled = Boolean(running) || !server()?.ready;
+    $("#stop").disabled = !running;
+  }
+
+  function introduce() {
+    $("#message").placeholder = server().chats === false ? "Text for the model to continue" : "A message";
+    if (server().ready) $("#length").value = server().usual_tokens;
+    enable();
+  }
 
   function reset() {
     running?.abort();
@@ -54,21 +54,17 @@ export function startChat(server, finished) {
       max_tokens: $("#length").valueAsNumber || null,
       metadata: { conversation },
     };
-    const response = await fetch(address(chats ? "v1/chat/completions" : "v1/completions"), {
-      method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(request), signal,
-    });
-    if (!response.ok) throw new Error((await response.json()).error.message);
+    const response = await call(chats ? "v1/chat/completions" : "v1/completions", { body: request, signal });
     let reply = "";
     for await (const chunk of events(response)) {
       if (chunk.error) throw new Error(chunk.error.message);
       const [choice] = chunk.choices, text = (chats ? choice.delta.content : choice.text) ?? "";
       const following = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
       reply += text;
-      bubble.firstChild.append(...coloured(text, chunk.tipguard?.tokens ?? []));
+      bubble.firstChild.append(text);
       if (choice.finish_reason) {
-        bubble.append(summary(choice.finish_reason, chunk.tipguard), actionList(chunk.tipguard.actions), spanList(chunk.tipguard.spans, reply));
+        bubble.append(summary(chunk.tipguard, choice.finish_reason, link(chunk.id)), spanList(chunk.tipguard.spans, reply));
         messages = [...history, { role: "assistant", content: reply }];
-        finished(chunk.id);
       }
       if (following) transcript.scrollTop = transcript.scrollHeight;
     }
@@ -80,29 +76,25 @@ export function startChat(server, finished) {
     transcript.append(html("div", { class: "user" }, html("p", { class: "text" }, content)), bubble);
     transcript.scrollTop = transcript.scrollHeight;
     $("#message").value = "";
-    $("#send").textContent = "Stop";
     running = new AbortController();
+    enable();
     try {
       await ask(content, bubble, running.signal);
     } catch (error) {
       const stopped = running.signal.aborted;
       bubble.append(html("p", { class: stopped ? "note" : "note problem" }, stopped ? "You stopped it." : error.message));
-      if (!stopped) $("#message").value ||= content;
+      $("#message").value ||= content;
     }
     running = null;
     bubble.setAttribute("aria-busy", false);
-    $("#send").textContent = "Send";
+    enable();
   }
 
   $("#chat form").addEventListener("submit", (event) => {
     event.preventDefault();
     if (!running && server()?.ready) send();
   });
-  $("#send").addEventListener("click", (event) => {
-    if (!running) return;
-    event.preventDefault();
-    running.abort();
-  });
+  $("#stop").addEventListener("click", () => running?.abort());
   $("#message").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
@@ -110,4 +102,5 @@ export function startChat(server, finished) {
   });
   $("#reset").addEventListener("click", reset);
   reset();
+  return { introduce };
 }

@@ -5,7 +5,7 @@ export const $ = (selector) => document.querySelector(selector);
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name, value);
-    else element.setAttribute(name, value);
+    else if (value !== undefined) element.setAttribute(name, value);
   }
   element.append(...children.flat(Infinity).filter((child) => child || child === 0));
   return element;
@@ -20,7 +20,6 @@ export const empty = (text) => html("p", { class: "empty" }, text);
 
 export const note = (...children) => html("p", { class: "note" }, children);
 
-export const clock = (time) => new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
+export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
 
-// Built on the bare origin, since fetch refuses an address that holds a password.
-export const address = (path) => new URL(path, location.origin + location.pathname);
+export const count = (number) => number.toLocaleString();

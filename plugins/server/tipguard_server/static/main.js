@@ -1,66 +1,24 @@
-// Polls the server for new replies, and keeps the panels up to date.
+// Polls the server, and keeps the panels up to date. The address holds the chosen reply.
 
+import { call, get } from "./api.js";
+import { timeline } from "./chart.js";
 import { startChat } from "./chat.js";
-import { $, address } from "./dom.js";
-import { scale, tokenLegend } from "./risk.js";
-import * as views from "./views.js";
+import { $, count, empty, html } from "./dom.js";
+import { OUTCOMES, link, list, sum, totals } from "./list.js";
+import { reply } from "./reply.js";
 
-const POLL_MS = 1000;
-const IDLE_REDRAW_MS = 10e3; // the time axis moves on even when no reply comes
+const POLL_MS = 1000, TYPING_MS = 200, QUERY_MS = 30e3;
+const filter = $("#filter"), fields = filter.elements;
 
-let server = null, replies = [], picked = null, entry = null, drawn = 0, traced;
+let server = null, overview = null, opened = null, page = 0, asked = 0, shownVersion, typing;
 
-async function get(path) {
-  const response = await fetch(address(path));
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response.json();
-}
+const linked = () => new URLSearchParams(location.hash.slice(1)).get("reply");
+const chosen = () => linked() ?? opened?.entry.id ?? overview?.replies[0]?.id;
 
-function show(panel, view) {
-  const body = $(`#${panel} .body`);
-  body.replaceChildren(...view(body.clientWidth).flat().filter(Boolean));
-}
-
-function draw() {
-  if (!server) return;
-  const since = server.now - 1000 * Number($("#window").value);
-  const shown = replies.filter((reply) => Date.parse(reply.time) >= since);
-  const chosen = replies.find((reply) => reply.id === picked) ?? views.worstFirst(shown)[0];
-  const selection = { chosen: chosen?.id, pick }, focused = document.activeElement.id;
-  $("#totals").replaceChildren(...views.totals(shown));
-  show("timeline", (width) => views.timeline(shown, since, server.now, width, selection));
-  show("replies", () => views.table(shown, selection));
-  show("conversation", (width) => views.conversation(replies, chosen?.conversation, width, selection));
+function show(selector, view) {
+  const element = $(selector), focused = document.activeElement.id;
+  element.replaceChildren(...view(element.clientWidth).flat(Infinity).filter(Boolean));
   document.getElementById(focused)?.focus({ preventScroll: true });
-  drawn = Date.now();
-  if (traced !== (chosen?.id ?? null)) loadTrace(chosen?.id ?? null);
-}
-
-const drawTrace = () => show("trace", (width) => views.trace(entry, width));
-
-async function loadTrace(id) {
-  traced = id;
-  const loaded = id && (await get(`dashboard/replies/${id}`).catch(() => null));
-  if (traced !== id) return;
-  if (id && !loaded) traced = undefined; // try again at the next redraw
-  entry = loaded;
-  drawTrace();
-}
-
-function pick(id) {
-  picked = id;
-  draw();
-}
-
-function introduce() {
-  Object.assign(scale, { basins: server.basins ?? [], bands: server.bands });
-  $("#model").textContent = server.model;
-  $("#mode").textContent = server.mode === "watch" ? "watch mode: replies are not changed" : "steer mode";
-  $("#mode").hidden = false;
-  $("#key").replaceChildren(...tokenLegend());
-  $("#send").disabled = !server.ready;
-  $("#message").placeholder = server.chats === false ? "Text for the model to continue" : "A message";
-  if (server.ready) $("#length").value = server.usual_tokens;
 }
 
 function setStatus(text, down) {
@@ -68,30 +26,117 @@ function setStatus(text, down) {
   $("#status").classList.toggle("down", down);
 }
 
-async function refresh() {
-  let state = await get(`dashboard/state?after=${replies.at(-1)?.number ?? 0}`);
-  if (server && state.run !== server.run) {
-    state = await get("dashboard/state");
-    replies = [];
+const complain = (error) => setStatus(error.message, true);
+
+function query() {
+  const values = Object.fromEntries([...new FormData(filter)].filter(([, value]) => value));
+  const midnight = (date, days) => Math.max(0, new Date(`${date}T00:00`).setHours(24 * days));
+  if (values.since) values.since = midnight(values.since, 0);
+  if (values.until) values.until = midnight(values.until, 1);
+  return values;
+}
+
+function drawList() {
+  if (!overview) return;
+  const { outcome, order, ...narrowing } = query(), total = outcome ? overview.totals[outcome] : sum(overview.totals);
+  const nothing = outcome || Object.keys(narrowing).length ? "No reply matches." : "No replies yet.";
+  show("#totals", () => totals(overview.totals, outcome, (name) => refilter((fields.outcome.value = name))));
+  show("#timeline .body", (width) => [overview.bars.length ? timeline(overview.bars, overview.step, OUTCOMES, width) : empty(nothing)]);
+  show("#replies .body", () => list(overview, total, page, chosen(), turn, nothing));
+}
+
+async function loadList() {
+  const mine = ++asked, found = await get("dashboard/replies", { ...query(), page }, { signal: AbortSignal.timeout(QUERY_MS) });
+  if (mine !== asked) return;
+  overview = found;
+  const known = Array.from(fields.basin.options, (option) => option.value);
+  fields.basin.append(...found.basins.filter((name) => !known.includes(name)).map((name) => new Option(name)));
+  drawList();
+  if (!opened) await loadReply();
+}
+
+function turn(by) {
+  page += by;
+  loadList().then(() => $("#replies").scrollTo(0, 0), complain);
+}
+
+function refilter() {
+  page = 0;
+  if (!linked()) opened = null;
+  turn(0);
+}
+
+const drawReply = () => opened && show("#reply .body", (width) => reply(opened, width, server.logs.length ? mark : null));
+
+async function loadReply() {
+  const id = chosen();
+  try {
+    if (id === undefined) throw new Error("Choose a reply to read it.");
+    const found = await get("dashboard/reply", { id });
+    if (id !== chosen()) return;
+    opened = found;
+    drawReply();
+  } catch (error) {
+    opened = null;
+    show("#reply .body", () => [empty(error.message)]);
   }
-  const changed = state.run !== server?.run || state.ready !== server.ready;
+}
+
+async function mark(label) {
+  try {
+    await call("dashboard/marks", { body: { id: opened.entry.id, label } });
+    await loadReply();
+  } catch (error) {
+    $("#reply .marks").append(html("span", { class: "note problem" }, `Not stored: ${error.message}`));
+  }
+}
+
+function introduce() {
+  $("#model").textContent = server.model ?? server.logs.join(", ");
+  $("#mode").hidden = server.mode !== "watch";
+  $("#export").hidden = !server.logs.length;
+  $("#chat").hidden = !server.model;
+  chat.introduce();
+}
+
+function status() {
+  if (server.unread) return `Reading the log: ${count(Math.ceil(server.unread / 1e6))} MB to go`;
+  if (server.ready === false) return "Loading and calibrating the model…";
+  const skipped = server.skipped ? `. Lines that are no entry: ${count(server.skipped)}` : "";
+  return `Live${server.requests ? `, ${server.requests} running or queued` : ""}${skipped}`;
+}
+
+async function refresh() {
+  const state = await get("dashboard/state"), changed = state.run !== server?.run || state.ready !== server.ready;
   server = state;
-  replies = [...replies, ...state.replies].slice(-state.kept);
   if (changed) introduce();
-  if (changed || state.replies.length || Date.now() - drawn > IDLE_REDRAW_MS) draw();
-  const load = state.requests ? `${state.requests} running or queued` : "idle";
-  setStatus(state.ready ? `Live, ${load}` : "Loading and calibrating the model…", !state.ready);
+  setStatus(status(), server.ready === false);
+  if (shownVersion !== state.run + state.version) {
+    await loadList();
+    shownVersion = state.run + state.version;
+  }
 }
 
 async function poll() {
-  await refresh().catch((error) => setStatus(`No answer from the server: ${error.message}`, true));
+  await refresh().catch(complain);
   setTimeout(poll, POLL_MS);
 }
 
-$("#window").addEventListener("change", draw);
-addEventListener("resize", () => {
-  draw();
-  drawTrace();
+const chat = startChat(() => server, link);
+fields.outcome.append(...Object.entries(OUTCOMES).map(([name, words]) => new Option(words[0].toUpperCase() + words.slice(1), name)));
+filter.addEventListener("submit", (event) => event.preventDefault());
+filter.addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(refilter, TYPING_MS);
 });
-startChat(() => server, (id) => (picked = id));
+addEventListener("hashchange", async () => {
+  drawList();
+  await loadReply();
+  $("#reply").scrollTo(0, 0);
+  $("#reply").scrollIntoView({ block: "nearest" });
+});
+addEventListener("resize", () => {
+  drawList();
+  drawReply();
+});
 poll();

@@ -1,29 +1,24 @@
 """The routes."""
 
-import time
-from pathlib import Path
-from typing import Annotated
-
-from fastapi import APIRouter, FastAPI, Query, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.responses import JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from tipguard.monitor.views.comparison import RISK_BANDS
+from tipguard_server.dashboard.routes import STATIC, Dashboard
 from tipguard_server.errors import ApiError, server_fault
-from tipguard_server.monitoring.history import KEPT
-from tipguard_server.monitoring.telemetry import CountResponses
 from tipguard_server.protocol.checks import CheckAsk, ModerationAsk
 from tipguard_server.protocol.completions import ChatAsk, TextAsk
+from tipguard_server.protocol.fields import Json
 from tipguard_server.protocol.responses import ResponseAsk, ResponseShapes
 from tipguard_server.service import Service
+from tipguard_server.telemetry import CountResponses
 from tipguard_server.web.answer import Answer
 from tipguard_server.web.gate import Gate
 
-STATIC = Path(__file__).parents[1] / "static"
 CHAT_BOX_TOKENS = 128  # what the dashboard offers first
 ROUTES = (
     "/v1/chat/completions, /v1/completions, /v1/responses, /v1/moderations, /v1/checks, /v1/models, "
@@ -90,39 +85,11 @@ def _operations(service: Service) -> APIRouter:
     return router
 
 
-def _dashboard(service: Service) -> APIRouter:
-    router, history, settings = APIRouter(), service.monitor.history, service.settings
-
-    @router.get("/")
-    async def page() -> Response:
-        return FileResponse(STATIC / "index.html")
-
-    @router.get("/dashboard/state")
-    async def state(after: Annotated[int, Query(ge=0)] = 0) -> Response:
-        engine = service.engine
-        values = {
-            "model": settings.name,
-            "mode": settings.mode,
-            "run": history.run,
-            "ready": engine is not None,
-            "requests": len(service.jobs),
-            "kept": KEPT,
-            "bands": RISK_BANDS,
-            "replies": history.after(after),
-            "now": 1000 * time.time(),
-            "usual_tokens": min(CHAT_BOX_TOKENS, settings.max_new_tokens),
-        }
-        if engine is not None:
-            values |= {"mode": engine.mode, "basins": list(engine.actions), "chats": engine.encode.chats}
-        return JSONResponse(values)
-
-    @router.get("/dashboard/replies/{reply_id}")
-    async def reply(reply_id: str) -> Response:
-        if (entry := history.find(reply_id)) is None:
-            raise ApiError(404, "not_found", f"That reply is not among the last {KEPT}. See the event log.")
-        return Response(entry, media_type="application/json")
-
-    return router
+def _describe(service: Service) -> Json:
+    engine, settings = service.engine, service.settings
+    values: Json = {"model": settings.name, "mode": settings.mode, "ready": engine is not None}
+    values |= {"requests": len(service.jobs), "usual_tokens": min(CHAT_BOX_TOKENS, settings.max_new_tokens)}
+    return values | ({"mode": engine.mode, "chats": engine.encode.chats} if engine else {})
 
 
 async def _as_openai_error(request: Request, error: Exception) -> Response:
@@ -136,11 +103,22 @@ async def _as_openai_error(request: Request, error: Exception) -> Response:
     return (error if isinstance(error, ApiError) else server_fault()).response()
 
 
-def create_app(service: Service) -> ASGIApp:
+def _app(*routers: APIRouter) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # its documentation pages load outside assets
-    for routes in (_openai, _operations, _dashboard):
-        app.include_router(routes(service))
+    for router in routers:
+        app.include_router(router)
     app.mount("/static", StaticFiles(directory=STATIC))
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_openai_error)
+    return app
+
+
+def create_app(service: Service) -> ASGIApp:
+    dashboard = service.monitor.dashboard.routes(lambda: _describe(service))
+    app = _app(_openai(service), _operations(service), dashboard)
     return CountResponses(Gate(app, service.settings.api_key), service.monitor.registry)
+
+
+def create_viewer(dashboard: Dashboard, api_key: str | None) -> ASGIApp:
+    """The dashboard alone, with no model."""
+    return Gate(_app(dashboard.routes(dict)), api_key)

@@ -6,9 +6,11 @@ from dataclasses import replace
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tipguard.monitor.eventlog import is_stream
 from tipguard.monitor.monitor import Monitor
 from tipguard.monitor.reply import FinishedReply
-from tipguard_server.monitoring.history import History
+from tipguard_server.dashboard.index import Index
+from tipguard_server.dashboard.routes import Dashboard
 from tipguard_server.settings import Settings
 
 USUAL_STATUSES = (200, 400, 429, 500, 503)  # published at zero, so that alerts see the first of each
@@ -18,14 +20,17 @@ class ServerMonitor(Monitor):
     """Files each reply under the name by which clients know the model."""
 
     def __init__(self, settings: Settings) -> None:
-        self.registry, self.history = CollectorRegistry(), History()
+        self.registry, log = CollectorRegistry(), settings.log
         self._model = settings.name
+        on_disk = log is not None and not is_stream(log)
+        own = None if on_disk else Index([])
         super().__init__(
             settings.log,
             record_text=settings.record_text,
             registry=self.registry,
-            sinks={"dashboard": self.history},
+            sinks={"dashboard": own} if own else {},
         )
+        self.dashboard = Dashboard(own or Index([log] if log else []))
         self.failures = Counter(
             "tipguard_server_failures", "Requests on which the model failed.", registry=self.registry
         )

@@ -1,1 +1,0 @@
-"""What the server keeps for Prometheus and the dashboard."""
