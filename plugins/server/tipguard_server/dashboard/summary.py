@@ -47,7 +47,7 @@ def summarise(entry: Entry) -> Summary:
         "steered": [name for name, places in entry["steered"].items() if places],
     }
     outcome = next(filter(causes.get, causes), "untouched")
-    delivered = max(entry.get("delivered", entry["overall"]).values(), default=0.0)
+    delivered = max((entry.get("delivered") or entry["overall"]).values(), default=0.0)
     return Summary(
         str(entry["id"]),
         round(1000 * datetime.fromisoformat(entry["time"]).timestamp()),
