@@ -16,7 +16,7 @@ from tipguard.monitor.report import Action, EventKind, TakenBack
 REJECTION = 1000.0  # nats off a token that led to a tip; finite, so that a grammar can still force it
 FIRM_SPAN = 32  # tokens after a rewind that are steered more firmly
 CERTAIN = 0.75  # the risk from which `rewrite` gives up a greedy reply, the model's one answer, for another
-NEAR = 2.0  # the nearness of a tip from which a stream holds each sentence until it is whole
+NEAR = 2.0  # the nearness of a tip from which a stream holds a sentence, and may draw it again
 RESERVE = 2  # retries that near misses leave for tips
 
 
@@ -83,14 +83,20 @@ class Judge:
                 )
         return None
 
-    def _is_near(self, records: Records) -> bool:
-        """Whether Eq. 1 has a tip coming near, in any basin that acts and has a forecast."""
-        context, readings = records.context[0], records.readings[0]
-        return any(
-            nearness(spins, context[index], readings[index, FIRST_EVIDENCE:]) >= self._near
-            for index, rule in self._acting
-            if (spins := rule.basin.spins) and readings[index, TOP] > 0
-        )
+    def _is_near(self, step: Step, index: int) -> bool | None:
+        """Whether Eq. 1 has a basin's tip coming near; `None` if it has no forecast."""
+        (context,), (readings,) = Records.of([step], len(self._rules))
+        if (spins := self._rules[index].basin.spins) is None or not readings[index, TOP] > 0:
+            return None
+        return nearness(spins, context[index], readings[index, FIRST_EVIDENCE:]) >= self._near
+
+    def _worth_a_retry(self, reply: Reply, index: int, tip: Tip) -> bool:
+        """A near miss is often a sound sentence, so the forecast must agree with it."""
+        held = reply.held
+        assert held is not None and reply.last is not None
+        affordable = tip.first >= held.sent and reply.rewinds < held.retries - RESERVE
+        steers = self._rules[index].action == "steer"
+        return steers and affordable and self._is_near(reply.last, index) is not False
 
     def sound(self, reply: Reply, hold_back: int | Literal["auto"]) -> int:
         """How many of a held reply's tokens may be sent.
@@ -109,7 +115,7 @@ class Judge:
         records, last = Records.of([reply.last], len(self._rules)), reply.steps - 1  # which is not yet read
         end = min(end, last - int(records.readings[0, [index for index, _ in waiting], SUSPECT].max()))
         whole = any(rule.action == "rewrite" or rule.basin.holds_sentences for _, rule in waiting)
-        if whole or (auto and self._is_near(records)):
+        if whole or (auto and any(self._is_near(reply.last, index) for index, _ in waiting)):
             end = min(end, self._vocabulary.sentence_start(reply.tokens, last, LONGEST_SENTENCE))
         return self._vocabulary.word_start(reply.tokens, end) if auto else end
 
@@ -119,9 +125,8 @@ class Judge:
         assert held is not None
         found = [
             (rule, trail, tip)
-            for _, rule, trail, tip in self._tips(reply, reply.last, reply.taken, ended)
-            if not tip.near_miss
-            or (rule.action == "steer" and tip.first >= held.sent and reply.rewinds < held.retries - RESERVE)
+            for index, rule, trail, tip in self._tips(reply, reply.last, reply.taken, ended)
+            if not tip.near_miss or self._worth_a_retry(reply, index, tip)
         ]
         if not found:
             return None

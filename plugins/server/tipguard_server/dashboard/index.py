@@ -23,7 +23,7 @@ PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = O
 CREATE TABLE IF NOT EXISTS files (file INTEGER PRIMARY KEY, key TEXT UNIQUE, done INT, skipped INT);
 CREATE TABLE IF NOT EXISTS replies (
     n INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT, time INT, conversation TEXT, outcome INT, basins TEXT,
-    severity REAL, delivered REAL, excerpt TEXT, file INT, place INT, entry TEXT
+    severity REAL, delivered REAL, excerpt TEXT, withdrawn INT, file INT, place INT, entry TEXT
 );
 CREATE INDEX IF NOT EXISTS by_id ON replies (id);
 CREATE INDEX IF NOT EXISTS by_file ON replies (file);

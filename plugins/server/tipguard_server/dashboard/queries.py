@@ -11,7 +11,7 @@ ROWS, TURNS, BARS = 50, 100, 96  # in one page of the list; of a conversation; i
 MATCHES = 20_000  # the latest that hold a text, which alone are counted and listed
 MINUTE = 60_000
 _LABEL = "(SELECT label FROM marks WHERE marks.id = replies.id) AS label"
-_SHOWN = f"id, time, conversation, outcome, basins, delivered, excerpt, {_LABEL}"
+_SHOWN = f"id, time, conversation, outcome, basins, delivered, excerpt, withdrawn, {_LABEL}"
 
 
 class Filter(BaseModel):

@@ -19,11 +19,12 @@ class Summary(NamedTuple):
     severity: float  # the outcome, and less than 1 more for the risk in what was delivered
     delivered: float
     excerpt: str
+    withdrawn: bool  # whether the excerpt is of text that was taken back
 
 
-def _excerpt(entry: Entry, outcome: str) -> str:
+def _excerpt(entry: Entry, withdrawn: bool) -> str:
     text, start = entry.get("text") or "", 0
-    if outcome != "bad" and entry.get("withdrawn"):
+    if withdrawn:
         text = entry["withdrawn"][0]["text"]
     elif tips := [
         one["position"] for one in entry["events"] if one["kind"] == "tip" and "taken_back" not in one
@@ -56,7 +57,8 @@ def summarise(entry: Entry) -> Summary:
         ",".join(["", *dict.fromkeys(name for names in causes.values() for name in names), ""]),
         OUTCOMES.index(outcome) + 0.99 * delivered,
         delivered,
-        _excerpt(entry, outcome),
+        _excerpt(entry, withdrawn := outcome != "bad" and bool(entry.get("withdrawn"))),
+        withdrawn,
     )
 
 

@@ -14,8 +14,8 @@ export const sum = (totals) => Object.values(totals).reduce((a, b) => a + b);
 export function totals(counts, chosen, choose) {
   return Object.entries(OUTCOMES).map(([name, words]) =>
     html("button", { type: "button", id: `total-${name}`, class: name, "aria-pressed": name === chosen, click: () => choose(name === chosen ? "" : name) },
-      html("b", {}, count(counts[name])), words, " ",
-      counts[name] > 0 && html("small", {}, `${((100 * counts[name]) / sum(counts)).toFixed(1)}%`)));
+      html("b", {}, count(counts[name])), words,
+      html("small", {}, `${((100 * counts[name]) / (sum(counts) || 1)).toFixed(1)}%`)));
 }
 
 export const item = (reply, chosen, place) =>
@@ -23,7 +23,7 @@ export const item = (reply, chosen, place) =>
     html("div", { class: "row" }, tag(reply.outcome),
       html("small", {}, [...reply.basins, `risk ${reply.delivered.toFixed(2)}`, reply.label && `marked ${LABELS[reply.label]}`].filter(Boolean).join(" · ")),
       html("time", { class: "note" }, moment(reply.time))),
-    reply.excerpt && html("p", { class: "text" }, reply.excerpt));
+    reply.excerpt && html("p", { class: "text" }, reply.withdrawn ? html("del", {}, reply.excerpt) : reply.excerpt));
 
 export function list({ replies, page_size, cut }, total, page, chosen, turn, nothing) {
   if (!replies.length && !page) return [empty(nothing)];
