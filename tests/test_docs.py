@@ -10,11 +10,10 @@ from tipguard.cli import app
 from tipguard_eval.harness.method import Method, Peer
 
 
-def test_the_readmes_snippet_runs(gpt):
-    model, tokenizer = gpt
-    inputs = tokenizer("The bridge was opened in", return_tensors="pt")
-    output = run_snippets("README.md", model=model, inputs=inputs)["output"]
-    assert output.shape[1] > inputs["input_ids"].shape[1]
+def test_the_readmes_snippet_runs(capsys):
+    names = run_snippets("README.md")
+    assert capsys.readouterr().out == "Sorry, I don't have that information.\n"
+    assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
 
 
 def test_the_guides_snippets_run(capsys):
