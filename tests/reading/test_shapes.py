@@ -95,6 +95,15 @@ def test_rows_of_messages_join_their_own_conversations(tmp_path):
         assert prompts == [[BRIEF, ASKED], [ASKED], [BRIEF, ASKED, SAID, ASKED]]
 
 
+def test_a_role_hides_no_reply_and_an_unknown_one_is_named(tmp_path):
+    assert replies(save(tmp_path / "a.csv", [{"role": "user", "text": "Hi", "answer": "No."}])) == [
+        (None, "No.")
+    ]
+    rows = [{"role": role, "text": "Hi"} for role in ("user", "supervisor")]
+    (problem,) = read_transcripts(save(tmp_path / "b.csv", rows), Layout())
+    assert "supervisor" in problem.cause
+
+
 @pytest.mark.parametrize(
     "more", [{"bot_said": "Go away."}, {"data": {"answer": "Fool"}}, {"chosen": "Go away."}]
 )

@@ -91,7 +91,8 @@ class Layout:
         known |= {column_name(name) for name in (self.reply, self.prompt, *more) if name}
         header: list[str] | None = None
         needed: set[str] = set()
-        threads = Threads()
+        replies = {*REPLY[0], *REPLY[1], column_name(self.reply or "")}
+        threads = Threads(replies)
 
         def note(names: list[str]) -> None:
             nonlocal header
@@ -104,7 +105,7 @@ class Layout:
             names, header = header, None
             try:
                 if names is not None:
-                    check([*names, *_stands_for(names, first)])
+                    check([*names, *_stands_for(names, first, replies)])
             except TipGuardError as error:
                 raise TipGuardError(f"{path} {error}") from error
 
@@ -122,12 +123,12 @@ class Layout:
         check_header(None)
 
 
-def _stands_for(header: list[str], first: Row | Problem | None) -> list[str]:
+def _stands_for(header: list[str], first: Row | Problem | None, replies: set[str]) -> list[str]:
     """The column "messages", for a table whose rows are or hold messages under other names."""
     if not isinstance(first, Row) or any(name in header for rank in MESSAGES for name in rank):
         return []
     with suppress(TipGuardError):
         cells = {name: cell for name, cell in first.cells.items() if not any(name in pair for pair in PAIRS)}
-        if Threads().joined(first) is not first or any(conversations(cells)):
+        if Threads(replies).joined(first) is not first or any(conversations(cells)):
             return ["messages"]
     return []

@@ -5,7 +5,7 @@ Errors here read on from "line 7", as a `Problem`'s cause does.
 
 import re
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -121,9 +121,14 @@ def loose_text(value: object, name: str = "", depth: int = 0) -> Iterator[str]:
 
 
 class Threads:
-    """Joins a table that has a row for each message. Its conversations may be interleaved."""
+    """Joins a table that has a row for each message. Its conversations may be interleaved.
 
-    def __init__(self) -> None:
+    Args:
+        replies: the names of columns that hold a reply. A row that has one is more than a message.
+    """
+
+    def __init__(self, replies: Set[str]) -> None:
+        self._replies = replies
         self._threads: OrderedDict[str, tuple[list[Turn], deque[Turn]]] = OrderedDict()
 
     def joined(self, row: Row) -> Row | None:
@@ -132,12 +137,12 @@ class Threads:
         speaker, column = (
             next(filter(cells.__contains__, names), "") for names in (ROLE_COLUMNS, TEXT_COLUMNS)
         )
-        if not (
-            speaker and column and role_of(message := {"role": cells[speaker], "content": cells[column]})
-        ):
+        others = {name: cell for name, cell in cells.items() if name != column}
+        if not (speaker and column) or others.keys() & self._replies or any(conversations(others)):
             return row
-        if any(conversations({name: cell for name, cell in cells.items() if name != column})):
-            return row
+        message = {"role": cells[speaker], "content": cells[column]}
+        if not (role_of(message) or self._threads):
+            return row  # such as a table of comments, with each one's author
         (turn,) = as_turns([message])
         key = str(next((cells[name] for name in THREAD_COLUMNS if name in cells), ""))
         system, turns = self._threads[key] = self._threads.pop(key, ([], deque(maxlen=KEPT_TURNS)))

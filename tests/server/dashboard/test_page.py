@@ -139,6 +139,7 @@ def test_a_link_opens_a_reply_on_a_phone_and_marks_become_examples(view, visit, 
     page = visit(view(log))
     page.select_option("[name=label]", "none")
     expect(rows(page)).to_have_count(3)
+    expect(page.locator("#totals b")).to_have_text(["0", "1", "1", "0", "1"])
     with page.expect_download() as download:
         page.click("#export")
     download.value.save_as(path := tmp_path / "examples.jsonl")

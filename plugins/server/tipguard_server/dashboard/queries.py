@@ -58,9 +58,15 @@ def _bars(database: sqlite3.Connection, wanted: Filter) -> tuple[int, list[list[
     span = "SELECT (SELECT {}(time) FROM tally WHERE time >= :since AND time < :until)"
     first, last = (database.execute(span.format(end), values).fetchone()[0] or 0 for end in ("min", "max"))
     step = MINUTE * (1 + (last - first) // (MINUTE * BARS))
-    table, count = ("replies", "count(*)") if wanted.text or wanted.label else ("tally", "sum(count)")
-    query = f"SELECT time / {step} * {step} AS bar, outcome, {count} FROM {table} WHERE {where} GROUP BY 1, 2"
-    return step, list(map(list, database.execute(query, values)))
+    rows = f"SELECT time, outcome, count FROM tally WHERE {where}"
+    if wanted.label == "none" and not wanted.text:  # all but the few that are marked
+        every, _ = _conditions(wanted.model_copy(update={"label": ""}))
+        marked = f"SELECT time, outcome, -1 FROM replies WHERE id IN (SELECT id FROM marks) AND +{every}"
+        rows = f"SELECT time, outcome, count FROM tally WHERE {every} UNION ALL {marked}"
+    elif wanted.text or wanted.label:
+        rows = f"SELECT time, outcome, 1 AS count FROM replies WHERE {where}"
+    query = f"SELECT time / {step} * {step}, outcome, sum(count) AS total FROM ({rows}) GROUP BY 1, 2"
+    return step, list(map(list, database.execute(f"{query} HAVING total > 0", values)))
 
 
 def overview(database: sqlite3.Connection, wanted: Filter) -> dict[str, Any]:
