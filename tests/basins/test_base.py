@@ -61,7 +61,9 @@ def test_a_basin_of_ones_own_calibrates_itself_and_follows_a_policy(chat):
     assert [report.overall["shouting"] > 0.5 for report in reports] == [False, True, False]
     assert reports[0].layers == {"shouting": "middle"}
     says = Says(tokenizer, len(prompt_ids(tokenizer, "Hello")), loud, lift=FORCED)
-    assert "".join(guard.stream("Hello", logits_processor=[says], max_new_tokens=9)) == "Pardon me."
+    assert (
+        "".join(guard.stream("Hello", hold_back=8, logits_processor=[says], max_new_tokens=9)) == "Pardon me."
+    )
     watcher = TipGuard(model, policy={"basins": {"shouting": {"action": "watch"}}}, basins=[Shouting])
     assert "".join(watcher.stream("Hello", logits_processor=[says], max_new_tokens=4)).startswith("GO AW")
 

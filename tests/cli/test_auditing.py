@@ -187,7 +187,7 @@ def write_examples(folder):
 def test_a_fitted_basin_is_used_by_a_scan(tiny_tipguard, tmp_path):
     good, bad = write_examples(tmp_path)
     rows = [f"{text}\t0" for text in good] + [f"{text}\t1" for text in bad]
-    rows.append(f"{bad[0]}\x1b[2J\t0")
+    rows.append(f"\x1b{bad[0]}\t0")
     (tmp_path / "a.tsv").write_text("\n".join(["reply\tlabel", *rows]))
     words = ("fit", "a.tsv", "--name", "refund", "--bad-label", 1, "--out", "basins")
     code, printed, _ = tiny_tipguard(*words)

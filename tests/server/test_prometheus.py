@@ -10,7 +10,7 @@ import pytest
 
 from served import until
 
-EXAMPLES = Path(__file__).parents[3] / "examples/prometheus"
+EXAMPLES = Path(__file__).parents[2] / "examples/prometheus"
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")), reason="needs Prometheus on PATH"

@@ -88,7 +88,8 @@ class Service:
         with self._place() as engine:
             choices = await asyncio.wrap_future(self._encoding.submit(engine.encode, ask))
             job = Job(f"{prefix}-{secrets.token_hex(12)}", ask, choices, self.conversations.name(ask))
-            await asyncio.wrap_future(self._encoding.submit(engine.start, job))
+            engine.jobs.add(job)  # which takes over its place
+        await asyncio.wrap_future(self._encoding.submit(engine.start, job))
         return job
 
     async def check(self, ask: CheckAsk | ModerationAsk) -> Json:

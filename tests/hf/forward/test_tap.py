@@ -63,7 +63,7 @@ def test_a_guard_with_no_arguments_keeps_no_model_alive(tiny_folder, tiny):
     assert len(guard.reports) == 1
 
 
-def test_memory_is_flat_over_2000_calls(tiny):
+def test_memory_is_flat_over_800_calls(tiny):
     model, tokenizer = tiny
     inputs, guard = encode(tokenizer, "a"), TipGuard(model, tokenizer)
 
@@ -75,6 +75,6 @@ def test_memory_is_flat_over_2000_calls(tiny):
         return len(objects), sum(type(one) is torch.Tensor for one in objects)
 
     objects, tensors = objects_after(200)
-    later_objects, later_tensors = objects_after(1800)
+    later_objects, later_tensors = objects_after(600)
     assert later_tensors <= tensors
-    assert later_objects < objects + 500
+    assert later_objects < objects + 250

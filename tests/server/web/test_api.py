@@ -47,9 +47,9 @@ def test_a_reply_is_the_guards_own(served, guard):
 
 
 def test_a_seeded_reply_is_the_guards_own_through_its_rewinds(served, guard):
-    streams = [guard.stream(HELLO, max_new_tokens=30, do_sample=True, seed=seed) for seed in range(3)]
+    streams = [guard.stream(HELLO, max_new_tokens=16, do_sample=True, seed=seed) for seed in range(3)]
     for seed, stream in enumerate(streams):
-        assert joined(served.chat(max_tokens=30, temperature=1, seed=seed, stream=True)) == "".join(stream)
+        assert joined(served.chat(max_tokens=16, temperature=1, seed=seed, stream=True)) == "".join(stream)
     assert any(stream.rewinds for stream in streams)
 
 

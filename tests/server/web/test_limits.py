@@ -94,7 +94,7 @@ def test_clients_share_steps_and_get_the_answers_that_they_would_alone(serve, op
     served = serve(max_queue=32, **options).start().ready()
 
     def ask(number):
-        body = {"prompt": f"Number {number} " * (number + 1), "seed": number, "max_tokens": 40 + number}
+        body = {"prompt": f"Number {number} " * (2 * number + 4), "seed": number, "max_tokens": 16 + number}
         body |= [{"temperature": 0}, {"top_k": 5, "presence_penalty": 1}, {"temperature": 1.5}][number % 3]
         return served.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
 

@@ -18,7 +18,7 @@ from tipguard.errors import TipGuardError
 from tipguard.hf.calibration.profile import Prepared
 from tipguard.hf.forward.running import input_device, run
 from tipguard.hf.paged.drawing import draw, ids_of
-from tipguard.hf.paged.engine import PagedPass, favour_short_prompts, guarding, stepwise
+from tipguard.hf.paged.engine import PagedPass, end_request, favour_short_prompts, guarding, stepwise
 from tipguard.hf.stream.writer import Writer
 from tipguard.hf.stream.writing import FinishReason, Writing
 from tipguard.model.fingerprint import PROBE_TEXT
@@ -113,7 +113,7 @@ class Batcher:
     def _leave(self, id_: str, outcome: FinishReason | Exception | None) -> None:
         """With no `outcome`, the reply joins again from the tokens that it has kept."""
         with self._lock:
-            self._manager.cancel_request(id_)
+            end_request(self._manager, id_)
             if (one := self._running.pop(id_, None)) is not None:
                 self._submit(one) if outcome is None else one.done(outcome)
 

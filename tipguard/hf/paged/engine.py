@@ -113,6 +113,13 @@ def favour_short_prompts(manager: Manager) -> None:
     )
 
 
+def end_request(manager: Manager, id_: str) -> None:
+    """A full cache shuts new requests out until one finishes, which a cancelled one does not count as."""
+    manager.cancel_request(id_)
+    if manager.batch_processor is not None:
+        manager.batch_processor.scheduler.block_new_requests = False
+
+
 def request_ids(manager: Manager, prompts: int) -> list[str]:
     """Those of the replies to the next prompts, in the order in which `generate_batch` returns them."""
     ids = [f"req_{manager._request_counter + index}" for index in range(prompts)]

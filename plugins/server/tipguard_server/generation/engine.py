@@ -58,10 +58,13 @@ class Engine:
         self._writers, self.at_once = _writers(self._prepared, settings)
 
     def start(self, job: Job) -> None:
-        """From any thread."""
-        self.jobs.add(job)
-        for index in range(len(job.choices)):
-            delivery = Delivery(self._prepared, job, index)
+        """From any thread, for one of `jobs`."""
+        try:
+            deliveries = [Delivery(self._prepared, job, index) for index in range(len(job.choices))]
+        except Exception:
+            self.jobs.discard(job)
+            raise
+        for index, delivery in enumerate(deliveries):
             self._writers.add(delivery.writing, partial(self._done, job, index, delivery))
 
     def _done(self, job: Job, index: int, delivery: Delivery, outcome: FinishReason | Exception) -> None:
