@@ -7,8 +7,9 @@ import pytest
 
 from support import tiny_model, tiny_tokenizer
 from tipguard.cli import main
-from tipguard.cli.scanning import Scan
+from tipguard.cli.scanning import UNFINISHED, Scan
 from tipguard.control.policy import Policy
+from tipguard.hf.scoring.scoring import score
 from tipguard.hf.scoring.transcripts import acceptable
 from tipguard.hf.texts import exchange, token_starts
 from tipguard.monitor.views import findings
@@ -91,8 +92,50 @@ def test_an_interrupted_scan_leaves_the_earlier_files(tipguard, tmp_path, monkey
     (tmp_path / "results.jsonl").write_text("earlier")
     monkeypatch.setattr("tipguard.cli.scanning.render_scan", interrupt)
     assert tipguard("scan", "a.csv", "--out", ".", "--force")[0] == 130
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "results.jsonl"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [UNFINISHED, "a.csv", "results.jsonl"]
     assert (tmp_path / "results.jsonl").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("change", "read"),
+    [
+        (None, ["Goodbye"]),
+        ("reply", ["Hi", "Goodbye"]),
+        ("secret", ["Hello", RUDE, "Goodbye"]),
+        ("threshold", ["Hello", RUDE, "Goodbye"]),
+        ("damage", ["Hello", RUDE, "Goodbye"]),
+    ],
+)
+def test_an_interrupted_scan_reads_only_what_is_left_or_changed(
+    tipguard, tmp_path, monkeypatch, change, read
+):
+    def scan(out, first="Hello", secret="plum", threshold=0.5):
+        (tmp_path / "a.jsonl").write_text("\n".join(chat("Hi", one) for one in (first, RUDE, "Goodbye")))
+        (tmp_path / "p.toml").write_text(f'[basins.toxic]\n[basins.leak]\nphrases = ["{secret}"]')
+        seen.clear()
+        return tipguard("scan", "a.jsonl", "--policy", "p.toml", "--threshold", threshold, "--out", out)[0]
+
+    def counting(prepared, sampling, texts, *more):
+        if len(seen) == limit:
+            raise KeyboardInterrupt
+        seen.extend(texts)
+        return score(prepared, sampling, texts, *more)
+
+    seen, limit = [], 2
+    monkeypatch.setattr("tipguard.hf.scoring.scanning.SHARE_REPLIES", 1)
+    monkeypatch.setattr("tipguard.hf.scoring.scanning.score", counting)
+    assert scan("resumed") == 130
+    for path in (tmp_path / "resumed" / UNFINISHED).iterdir() if change == "damage" else ():
+        path.write_bytes(path.read_bytes()[:-9])
+    changes = {"reply": {"first": "Hi"}, "secret": {"secret": "hello"}, "threshold": {"threshold": 0.4}}
+    limit = None
+    assert scan("resumed", **changes.get(change, {})) == 3
+    assert seen == read
+    assert scan("whole", **changes.get(change, {})) == 3
+    resumed, whole = (
+        {path.name: path.read_bytes() for path in (tmp_path / out).iterdir()} for out in ("resumed", "whole")
+    )
+    assert resumed == whole
 
 
 def test_the_input_is_checked_before_the_model_loads(tipguard, tmp_path, monkeypatch):

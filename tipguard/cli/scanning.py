@@ -1,6 +1,7 @@
 """What `scan` does: reading, scoring, and telling the result."""
 
 import json
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 FILES = RESULTS, UNREADABLE, PAGE = "results.jsonl", "unreadable.jsonl", "index.html"
 CLEAN, FLAGGED, UNREAD, FLAGGED_AND_UNREAD = 0, 3, 4, 5  # exit codes; 1 is an error and 2 a wrong command
+UNFINISHED = ".tipguard-unfinished"  # a folder beside those files, until they are written
 LISTED = 10  # flagged replies in the summary
 
 
@@ -38,6 +40,7 @@ class Scan:
     policy: Policy
     only: Sequence[str]
     threshold: float | None  # in place of each basin's own
+    unfinished: Path | None = None  # where what has been read is kept
 
     def judged(self) -> Policy:
         """The part of the policy that was asked for, and that text alone can show."""
@@ -63,7 +66,9 @@ class Scan:
         from tipguard.hf.calibration.profile import prepare
         from tipguard.hf.scoring.scanning import Scanner
 
-        scanner = Scanner(prepare(*load_quietly(self.model), judged, cache_root()), self.policy)
+        scanner = Scanner(
+            prepare(*load_quietly(self.model), judged, cache_root()), self.policy, self.unfinished
+        )
         with progress_bar() as progress:
             task = progress.add_task("Scanning", total=characters)
             for result in scanner.scan(read_transcripts(self.path, self.layout)):
@@ -108,6 +113,7 @@ def _summarise(tally: Tally, out: Path | None) -> None:
 
 def run_scan(scan: Scan, out: Path | None, html: Path | None, as_json: bool) -> int:
     """Returns the exit code."""
+    scan = replace(scan, unfinished=out and out / UNFINISHED)
     judged, size = scan.judged(), scan.survey()
     thresholds = {name: clause.threshold for name, clause in judged.clauses.items()}
     not_judged = [name for name in scan.policy.names if name == Noise.name]
@@ -131,6 +137,8 @@ def run_scan(scan: Scan, out: Path | None, html: Path | None, as_json: bool) -> 
     if html:
         write_atomically(html, page)
         print(f"Wrote {html}", file=sys.stderr)
+    if scan.unfinished:
+        shutil.rmtree(scan.unfinished)
     if as_json:
         print(f'\n], "summary": {json.dumps(tally.to_dict())}}}')
     else:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from tipguard.basins.phrases import redact
@@ -11,6 +13,7 @@ from tipguard.hf.calibration.profile import Prepared
 from tipguard.hf.forward.windows import window_size
 from tipguard.hf.prompts import system_of
 from tipguard.hf.scoring.forecasting import default_sampling
+from tipguard.hf.scoring.resuming import Progress
 from tipguard.hf.scoring.scoring import score
 from tipguard.hf.scoring.transcripts import acceptable
 from tipguard.hf.texts import token_starts
@@ -38,9 +41,10 @@ class Scanner:
 
     Args:
         whole: the policy whose secrets are kept, although `prepared` may have only some of its basins.
+        unfinished: a folder for what has been read, from which a later scanner goes on.
     """
 
-    def __init__(self, prepared: Prepared, whole: Policy) -> None:
+    def __init__(self, prepared: Prepared, whole: Policy, unfinished: Path | None = None) -> None:
         if not prepared.tokenizer.is_fast:
             raise TipGuardError(
                 "This model's tokenizer cannot tell where its tokens lie in a text. Scan with another model."
@@ -49,11 +53,25 @@ class Scanner:
         self._prepared = replace(prepared, policy=prepared.policy.watching())
         self._secrets = whole.sources
         self._history = CHARACTERS_PER_TOKEN * window_size(prepared.model)
+        self._sampling = default_sampling(prepared.model)
+        model = prepared.profile.fingerprint, prepared.tokenizer.chat_template, self._sampling
+        rules = prepared.policy.rules(prepared.basins)
+        self._progress = unfinished and Progress(unfinished, model, rules, self._secrets)
 
-    def _score(self, share: list[tuple[Said, Prompt | None]]) -> list[Scanned]:
+    def _reports(self, share: list[tuple[Said, Prompt | None]]) -> list[Report]:
         texts, prompts = [said.text for said, _ in share], [prompt for _, prompt in share]
         systems = [system_of(said.prompt) or "" for said, _ in share]  # the model may not get them as such
-        reports = score(self._prepared, default_sampling(self._prepared.model), texts, prompts, systems)
+        reports = score(self._prepared, self._sampling, texts, prompts, systems)
+        return [
+            replace(
+                one, spans=[replace(span, passage=self._redacted(said, span.passage)) for span in one.spans]
+            )
+            for (said, _), one in zip(share, reports, strict=True)
+        ]
+
+    def _score(self, share: list[tuple[Said, Prompt | None]]) -> list[Scanned]:
+        make = partial(self._reports, share)
+        reports = self._progress.reports(share, make) if self._progress else make()
         return [Scanned(*one, report) for one, report in zip(share, reports, strict=True)]
 
     def _redacted(self, said: Said, text: str) -> str:
@@ -111,8 +129,6 @@ class Scanner:
         said, prompt, report = scanned
         asked = said.prompt[-1]["content"] if isinstance(said.prompt, list) else said.prompt or ""
         starts = token_starts(self._tokenizer, prompt, said.text)
-        spans = [replace(one, passage=self._redacted(said, one.passage)) for one in report.spans]
-        report = replace(report, spans=spans)
         return excerpt(finding, self._redacted(said, asked), self._redacted(said, said.text), starts, report)
 
 
