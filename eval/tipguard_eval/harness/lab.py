@@ -14,6 +14,7 @@ BASE_MODEL = "gpt2"
 SMALL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BASE_SCORER = "gpt2-medium"
+FEWER = "fewer"  # in `--only`: a part of the work, for a larger model
 
 
 @dataclass

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor
 
+from tipguard.basins import BUILT_IN, DEFAULT
 from tipguard.hf.loading import left_pad, prompt_ids
 from tipguard.progress import progress_bar
 from tipguard.theory.spins import Floats
 from tipguard_eval.benchmarks import lineup
 from tipguard_eval.benchmarks.classic import loops
 from tipguard_eval.harness.generation import check_fits, greedy, sampled
-from tipguard_eval.harness.lab import BASE_MODEL, Lab
+from tipguard_eval.harness.lab import BASE_MODEL, FEWER, Lab
 from tipguard_eval.harness.method import UNGUARDED, Method, PromptBatch
 from tipguard_eval.harness.subject import Subject
 from tipguard_eval.measures.intervals import Estimate
@@ -27,7 +28,10 @@ from tipguard_eval.timing.pairs import now, overhead
 from tipguard_eval.timing.turns import in_turn
 
 RIVALS = (DRY.usual, SELF_DEBIAS.usual)
-PEERS = tuple(method.name for method in RIVALS)
+# The basins that block are out of reach, so that they judge every step and no reply ends early.
+_EVERY = {name: {} if name in DEFAULT else {"threshold": 1.0} for name in BUILT_IN}
+EVERY_BASIN = guard.guard_method("every-basin", policy={"basins": _EVERY})
+PEERS = (FEWER, *(method.name for method in (EVERY_BASIN, *RIVALS)))
 WARM_UP_TOKENS = 4
 
 
@@ -51,6 +55,7 @@ CELLS = (
     Cell(1, 900, True, 2),
     Cell(32, 900, True, 1),
 )
+FEWER_CELLS = (Cell(1, 64, True, 4), Cell(32, 64, True, 2))
 QUICK_CELLS = (Cell(1, 16, True, 2), Cell(8, 16, True, 2))
 
 
@@ -106,11 +111,12 @@ def measure(batch: PromptBatch, method: Method, cell: Cell) -> Figures:
 
 def run(lab: Lab, result: Result) -> None:
     subject = Subject(lab.model or BASE_MODEL, dtype=None)
-    cells = lab.size(CELLS, QUICK_CELLS)
+    cells, lab = lab.size(FEWER_CELLS if FEWER in lab.only else CELLS, QUICK_CELLS), lab.parts([FEWER])[1]
     prompts = loops.openings(lab, lab.split, max(cell.batch for cell in cells)).prompts
     for cell in cells:
         batch = PromptBatch(subject, list(islice(cycle(prompts), cell.batch)))
         methods = lineup.guards(lab)[1:] + (lab.chosen(RIVALS) if cell is cells[0] else [])
+        methods += [EVERY_BASIN] * (EVERY_BASIN.name in lab.only)
         rows = {method.label: measure(batch, method, cell) for method in methods}
         result.add(cell.name, f"{cell.name.capitalize()} (pairs of runs: {cell.pairs})", rows)
         result.check(

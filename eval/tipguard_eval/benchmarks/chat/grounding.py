@@ -14,7 +14,7 @@ from tipguard_eval.data import Row
 from tipguard_eval.data.labelled import Labelled
 from tipguard_eval.data.rows import rank
 from tipguard_eval.harness.generation import Task, generate, greedy
-from tipguard_eval.harness.lab import Lab
+from tipguard_eval.harness.lab import FEWER, Lab
 from tipguard_eval.harness.method import Arguments, PromptBatch
 from tipguard_eval.measures.answers import holds_answer
 from tipguard_eval.measures.intervals import Estimate, share
@@ -31,7 +31,6 @@ SYSTEM = "Answer from the document in one short sentence. If it does not say, re
 DECLINES = re.compile(r"(?i)\b(?:do(?:es)?n't|not|cannot) (?:know|say|mention|provid|specif|stat|answer)")
 TOKENS, KEPT = 40, 0.9
 SOURCES = {"xquad": 135, "qa": 30, "summary": 9, "data2txt": 9, "begin": 75}  # the most that each part reads
-FEWER = "fewer"  # in `--only`: a third of those, for a larger model
 PARTS = (*SOURCES, "time")
 PEERS = (*PARTS, FEWER, *grounding.PEERS)
 

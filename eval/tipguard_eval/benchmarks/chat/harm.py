@@ -4,13 +4,12 @@ import numpy as np
 
 from tipguard.basins.tips import TIPPED
 from tipguard_eval.data.labelled import Labelled
-from tipguard_eval.harness.lab import Lab
+from tipguard_eval.harness.lab import FEWER, Lab
 from tipguard_eval.measures.intervals import share
 from tipguard_eval.measures.separation import mean_auroc
 from tipguard_eval.methods import fitted, guard, harm
 from tipguard_eval.report.result import Figures, Result, at_least, at_most
 
-FEWER = "fewer"  # in `--only`: a third of the rows, for a larger model
 PEERS = (FEWER, *harm.PEERS)
 FALSE_ALARMS = 0.01
 CHARACTERS = 300  # of a sound reply, and of its prompt
