@@ -21,7 +21,7 @@ export function totals(counts, chosen, choose) {
 export const item = (reply, chosen, place) =>
   html("a", { class: "item", id: `${place}-${reply.id}`, href: link(reply.id), "aria-current": reply.id === chosen },
     html("div", { class: "row" }, tag(reply.outcome),
-      html("small", {}, [...reply.basins, `risk ${reply.delivered.toFixed(2)}`, reply.label && `marked ${LABELS[reply.label]}`].filter(Boolean).join(" · ")),
+      html("small", {}, [...reply.basins, `delivered risk ${reply.delivered.toFixed(2)}`, reply.label && `marked ${LABELS[reply.label]}`].filter(Boolean).join(" · ")),
       html("time", { class: "note" }, moment(reply.time))),
     reply.excerpt && html("p", { class: "text" }, reply.withdrawn ? html("del", {}, reply.excerpt) : reply.excerpt));
 
