@@ -18,7 +18,14 @@ from tipguard.errors import TipGuardError
 from tipguard.hf.calibration.profile import Prepared
 from tipguard.hf.forward.running import input_device, run
 from tipguard.hf.paged.drawing import draw, ids_of
-from tipguard.hf.paged.engine import PagedPass, end_request, favour_short_prompts, guarding, stepwise
+from tipguard.hf.paged.engine import (
+    PagedPass,
+    end_request,
+    favour_short_prompts,
+    guarding,
+    step_lightly,
+    stepwise,
+)
 from tipguard.hf.stream.writer import Writer
 from tipguard.hf.stream.writing import FinishReason, Writing
 from tipguard.model.fingerprint import PROBE_TEXT
@@ -71,6 +78,7 @@ class Batcher:
                 )
             except Exception as error:
                 raise TipGuardError(f"{type(error).__name__}: {error}") from error
+            step_lightly(self._manager)
             self._check(probe, expected)
             favour_short_prompts(self._manager)
             opened.enter_context(guarding(self._manager, self._step, self._has_begun))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig
 
@@ -111,6 +112,11 @@ def favour_short_prompts(manager: Manager) -> None:
     scheduler._process_candidates = lambda requests, *rest: schedule(
         sorted(requests, key=lambda one: len(one.remaining_prefill_tokens)), *rest
     )
+
+
+def step_lightly(manager: Manager) -> None:
+    """The manager turns gradients off, and still has torch count each tensor's versions."""
+    manager._generation_step = torch.inference_mode()(manager._generation_step)
 
 
 def end_request(manager: Manager, id_: str) -> None:

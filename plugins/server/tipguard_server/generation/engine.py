@@ -1,6 +1,7 @@
 """Runs jobs on the guarded model. The guard decides everything; this passes on what it releases."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -32,8 +33,10 @@ def _writers(prepared: Prepared, settings: Settings) -> tuple[Batcher | OneAtATi
     longest = min(settings.max_prompt_tokens + settings.max_new_tokens, context_limit(prepared.model))
     if (tokens := settings.cache_tokens) is not None and tokens <= longest:
         raise TipGuardError(f"--cache-tokens must be over {longest}, the longest prompt with its reply.")
-    if tokens is None and input_device(prepared.model).type == "cpu":  # or it would take most of the memory
-        tokens = max(
+    if input_device(prepared.model).type == "cpu":
+        # Grouped heads need no copies of their keys here, and the cache would take most of the memory.
+        os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
+        tokens = tokens or max(
             CACHED_REQUESTS * longest, settings.max_batch * min(longest, settings.max_new_tokens // 2)
         )
     try:
