@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Cache
 
 from tipguard.errors import TipGuardError
+from tipguard.hf.forward.precision import quick_products
 from tipguard.hf.forward.tap import NO_STATES, Tapped, attach
 from tipguard.hf.loading import Model
 
@@ -68,7 +69,8 @@ def run(
     }
     inputs |= {} if cache is None else {"cache": cache}
     tap = attach(model)
-    with tap.aside(), torch.no_grad(), without_dropout(model):
+    products = quick_products(model.dtype, inputs["input_ids"])
+    with tap.aside(), torch.no_grad(), without_dropout(model), products:
         output = forward(model, **inputs, use_cache=caching or cache is not None, return_dict=True)
         tapped = tap.latest
     if tapped is None:
